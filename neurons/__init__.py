@@ -1,0 +1,2 @@
+"""The programs: server, validator, training and the logitnet command.
+Nothing here is a public library."""

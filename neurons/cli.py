@@ -1,0 +1,85 @@
+"""The three console commands. Each command's module is imported only when it is asked for."""
+
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from protocol.errors import InputError
+from utils import log
+from utils.lifecycle import exit_code
+from utils.settings import Command, suggestion
+
+# What is typed, and its class in neurons.commands.
+COMMANDS = {
+    "core_server": "core_server:CoreServer",
+    "core_validator": "core_validator:CoreValidator",
+    "logitnet localnet": "localnet:Localnet",
+    "logitnet table": "table:Table",
+    "logitnet dashboard": "dashboard:Dashboard",
+    "logitnet peers": "peers:Peers",
+    "logitnet check": "check:Check",
+    "logitnet explain": "explain:Explain",
+    "logitnet query": "query:Query",
+    "logitnet wallet new": "wallet:New",
+    "logitnet wallet show": "wallet:Show",
+    "logitnet network create": "network:Create",
+    "logitnet network stake": "network:Stake",
+    "logitnet registry serve": "registry:Serve",
+    "logitnet data inspect": "data:Inspect",
+    "logitnet data prepare": "data:Prepare",
+    "logitnet train": "train:Train",
+    "logitnet eval": "evaluate:Eval",
+}
+
+
+def command_class(name: str) -> type[Command]:
+    found: type[Command] = pkgutil.resolve_name(f"neurons.commands.{COMMANDS[name]}")
+    return found
+
+
+def main(words: Sequence[str]) -> int:
+    """Run a whole command line, program name included."""
+    for length in (1, 2, 3):
+        if (name := " ".join(words[:length])) in COMMANDS:
+            return exit_code(name, lambda: _run(name, words[length:]))  # noqa: B023
+    return exit_code("logitnet", lambda: _choose(words))
+
+
+def _run(name: str, argv: Sequence[str]) -> int | None:
+    command = command_class(name).parse(argv, name)
+    logging = getattr(command, "logging", None)
+    log.configure(debug=bool(logging and logging.debug), as_json=bool(logging and logging.as_json))
+    return command.run()
+
+
+def _choose(words: Sequence[str]) -> int:
+    """Answer a line that names no whole command."""
+    if words[-1] == "--version":
+        print(f"logitnet {version('logitnet')}")
+        return 0
+    typed = " ".join(word for word in words if word not in ("-h", "--help"))
+    names = [name for name in COMMANDS if typed == "logitnet" or name.startswith(f"{typed} ")]
+    if not names:
+        hint = suggestion(" ".join(words[1:3]), [name.removeprefix("logitnet ") for name in COMMANDS])
+        raise InputError(f"unknown command {' '.join(words[1:3])!r}.{hint or ' See logitnet --help.'}")
+    print(f"usage: {typed} COMMAND [flags]; every command takes --help\n")
+    for name in names:
+        print(f"  {name:<25}{(command_class(name).__doc__ or '').splitlines()[0]}")
+    return 0 if words[-1] in ("-h", "--help") else 2
+
+
+def core_server() -> int:
+    return main(["core_server", *sys.argv[1:]])
+
+
+def core_validator() -> int:
+    return main(["core_validator", *sys.argv[1:]])
+
+
+def logitnet() -> int:
+    return main(["logitnet", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,56 @@
+"""Sections that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from utils.settings import Section
+
+
+def _file_name(name: str) -> str:
+    if not name or name.startswith(".") or "/" in name or not name.isprintable():
+        raise ValueError("must be a plain name, with no slash and no leading dot")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_file_name)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+JsonFlag = Annotated[bool, Field(alias="json")]  # declare as `as_json: JsonFlag = False`
+
+
+class Logging(Section):
+    debug: bool = False
+    """Log more."""
+    as_json: JsonFlag = False
+    """Log one JSON object a line."""
+
+
+class Wallet(Section):
+    name: FileName = "default"
+    """The wallet, a folder of hotkeys."""
+    hotkey: FileName | None = None
+    """The hotkey's name in the wallet; made on first use. Left out, a neuron takes one that is free."""
+    path: UserPath | None = None
+    """The folder of wallets, such as ~/.bittensor/wallets. Left out, it is `wallets` in LOGITNET_HOME."""
+
+
+class Prometheus(Section):
+    port: Port | None = None
+    """Serve Prometheus metrics on this port."""
+    ip: str = "127.0.0.1"
+    """The address that metrics are served on."""
+
+
+class Compute(Section):
+    """The `neuron` section of any command that runs a model."""
+
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    """Where the model runs: auto, cpu, cuda, cuda:N or mps."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto measures each speed-up against float32, and keeps those that lose under 0.01 nats a token."""
+    autocast: bool = False
+    """Ask for half precision."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""

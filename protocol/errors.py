@@ -1,0 +1,34 @@
+"""The two kinds of error that logitnet raises on purpose."""
+
+from enum import StrEnum
+
+
+class InputError(Exception):
+    """The user's mistake. The message is one line that names the cause and, if it can, the fix."""
+
+
+class FailureKind(StrEnum):
+    UNREACHABLE = "unreachable"
+    TIMEOUT = "timeout"
+    UNAUTHENTICATED = "unauthenticated"
+    DENIED = "denied"
+    BUSY = "busy"
+    BAD_REQUEST = "bad request"
+    BAD_REPLY = "bad reply"
+    NAN = "nan"
+    SERVER_ERROR = "server error"
+
+
+class QueryError(Exception):
+    """A query failed. The axon turns this into a gRPC status, and the dendrite turns that back.
+
+    `detail` may hold a peer's words, so it is untrusted text.
+    """
+
+    def __init__(self, kind: FailureKind, detail: str) -> None:
+        super().__init__(kind, detail)
+        self.kind = kind
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"

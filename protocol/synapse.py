@@ -1,0 +1,118 @@
+"""The three synapses as plain values, and the limits that both sides enforce."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from protocol.errors import FailureKind, QueryError
+
+STANDARD_VOCAB_SIZE = 50_257  # GPT-2's tokens
+DEFAULT_NEXT_TOPK = 4_096
+DEFAULT_LM_TOPK = 512
+
+MAX_ROWS = 256
+MAX_ROW_TOKENS = 4_096
+MAX_PHRASE_TOKENS = 32
+MAX_REQUEST_BYTES = 8 << 20
+MAX_REPLY_BYTES = 256 << 20
+MAX_CONTEXT_BYTES = 16 << 10
+MAX_STREAM_TOKENS = 4_096
+MAX_VOCAB_SIZE = 1 << 19
+MAX_TOKEN_BYTES = 1_024
+MAX_VOCABULARY_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Query:
+    """Rows of standard tokens, and how many candidates each synapse should list. 0 leaves one out."""
+
+    tokens: NDArray[np.integer]  # [rows, positions]
+    next_topk: int = DEFAULT_NEXT_TOPK
+    lm_topk: int = 0
+
+    @property
+    def reply_bytes(self) -> int:
+        """The most that the tensors of a valid reply can take on the wire."""
+        rows, positions = self.tokens.shape
+        return int(rows * (self.next_topk * (5 + 2 * MAX_PHRASE_TOKENS) + positions * self.lm_topk * 6))
+
+    def check(self) -> None:
+        """Raise QueryError if the query is over a limit."""
+        if self.tokens.ndim != 2 or self.tokens.dtype.kind not in "iu":
+            raise QueryError(FailureKind.BAD_REQUEST, "tokens must be integers of shape [rows, positions]")
+        require_within("rows", self.tokens.shape[0], 1, MAX_ROWS)
+        require_within("tokens in a row", self.tokens.shape[1], 1, MAX_ROW_TOKENS)
+        for topk in (self.next_topk, self.lm_topk):
+            require_within("top-k", topk, 0, STANDARD_VOCAB_SIZE)
+        if not self.next_topk and not self.lm_topk:
+            raise QueryError(FailureKind.BAD_REQUEST, "the query asks for no synapse")
+        for token in (self.tokens.min(), self.tokens.max()):
+            require_within("token id", int(token), 0, STANDARD_VOCAB_SIZE - 1)
+        require_within("bytes in the reply", self.reply_bytes, 0, MAX_REPLY_BYTES)
+
+
+def require_within(name: str, value: int, least: int, most: int) -> None:
+    if not least <= value <= most:
+        raise QueryError(FailureKind.BAD_REQUEST, f"{name}: {value:,} is outside {least:,} to {most:,}")
+
+
+@dataclass(frozen=True)
+class NextReply:
+    """TextCausalLMNext: each row's likeliest next phrases, in any order. k may be under the top-k asked."""
+
+    probabilities: NDArray[np.float32]  # [rows, k]
+    lengths: NDArray[np.uint8]  # [rows, k], each 1 to MAX_PHRASE_TOKENS
+    tokens: NDArray[np.uint16]  # [lengths.sum()], the phrases end to end
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        """Where each phrase begins in `tokens`: [rows, k]."""
+        return np.cumsum(self.lengths, dtype=np.int64).reshape(self.lengths.shape) - self.lengths
+
+    def likeliest(self, row: int = 0) -> list[int]:
+        """The standard tokens of a row's likeliest phrase."""
+        best = int(self.probabilities[row].argmax())
+        start = int(self.starts[row, best])
+        return [int(token) for token in self.tokens[start : start + int(self.lengths[row, best])]]
+
+
+@dataclass(frozen=True)
+class LMReply:
+    """TextCausalLM: at position t, candidates for token t + 1, in any order. Repeated ids add up."""
+
+    probabilities: NDArray[np.float32]  # [rows, positions, k]
+    tokens: NDArray[np.uint16]  # [rows, positions, k]
+
+
+@dataclass(frozen=True)
+class Reply:
+    next: NextReply | None = None
+    lm: LMReply | None = None
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a server declares for TextCausalLMStream. A special or unused id has empty bytes.
+
+    Token i lies in bucket i // width, at place i % width; the last bucket may be short.
+    """
+
+    tokens: tuple[bytes, ...]
+    tokenizer_json: bytes = b""
+
+    @property
+    def width(self) -> int:
+        return math.isqrt(len(self.tokens) - 1) + 1
+
+    @property
+    def buckets(self) -> int:
+        return -(-len(self.tokens) // self.width)
+
+    @cached_property
+    def digest(self) -> bytes:
+        lengths = np.array([len(self.tokens), *map(len, self.tokens)], "<u4")
+        return hashlib.sha256(lengths.tobytes() + b"".join(self.tokens) + self.tokenizer_json).digest()

@@ -1,0 +1,56 @@
+"""How a process starts and stops: exit codes, signals, and not outliving its parent."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from protocol.errors import InputError, QueryError
+from utils.log import printable
+
+PARENT_VARIABLE = "LOGITNET_PARENT_PID"
+ORPHAN_GRACE_SECONDS = 10
+
+
+def exit_code(prog: str, work: Callable[[], int | None]) -> int:
+    """Run a command. A user's mistake is one line and code 2; a failure of the machine or a peer, 1."""
+    if parent := os.environ.pop(PARENT_VARIABLE, None):
+        threading.Thread(target=_follow, args=(int(parent),), daemon=True).start()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return work() or 0
+    except KeyboardInterrupt:
+        return 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (InputError, QueryError, OSError) as error:
+        print(f"{prog}: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+
+
+def _follow(parent: int) -> None:
+    """Stop when `parent` has gone, however it went."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(ORPHAN_GRACE_SECONDS)
+    os._exit(1)
+
+
+def run_until_stopped(main: Coroutine[Any, Any, None]) -> None:
+    """Run `main`. Ctrl-C or SIGTERM cancels it once, so that its `finally` blocks run to their end."""
+
+    async def supervise() -> None:
+        task = asyncio.ensure_future(main)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(supervise())

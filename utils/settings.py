@@ -1,0 +1,232 @@
+"""Typed sections become flags, environment variables, YAML keys and help.
+
+Flags win over `LOGITNET_*` variables, which win over `--config FILE.yaml`, which wins over defaults.
+"""
+
+import argparse
+import difflib
+import os
+import types
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NoReturn, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
+
+from protocol.errors import InputError
+
+MAX_CONFIG_BYTES = 1 << 20
+BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0"}
+
+
+class Section(BaseModel):
+    """A group of settings. A field's docstring is its help."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+
+class Command(Section):
+    """A command's sections and its own flags. The class docstring is its description."""
+
+    # Placeholder to dotted setting, in order: {"MODEL": "neuron.model_name"}. Each has a flag too.
+    positionals: ClassVar[dict[str, str]] = {}
+
+    def run(self) -> int | None:
+        """Do the work. Raise InputError for a user's mistake; return an exit code, or None for 0."""
+        raise NotImplementedError
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], prog: str = "logitnet") -> Self:
+        fields = dict(leaves(cls))
+        flags = _read_flags(cls, fields, argv, prog)
+        config = flags.pop("config", None) or os.environ.get("LOGITNET_CONFIG")
+        given = _read_yaml(Path(config).expanduser(), fields) if config else {}
+        given |= _read_environment(fields) | flags
+        # Sections start empty, not absent, so that a missing required setting is named in full.
+        nested: dict[str, Any] = {key.partition(".")[0]: {} for key in fields if "." in key}
+        for key, value in given.items():
+            section, _, name = key.rpartition(".")
+            wrap = _is_list(fields[key]) and not isinstance(value, list)
+            (nested[section] if section else nested)[name] = [value] if wrap else value
+        try:
+            return cls.model_validate(nested)
+        except ValidationError as error:
+            raise InputError(_explain(cls, error)) from None
+
+
+def leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting under `section`, by its dotted name."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from leaves(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + (field.alias or name), field
+
+
+def describe(field: FieldInfo) -> str:
+    """A setting's help, on one line."""
+    return " ".join((field.description or "").split())
+
+
+def default_text(field: FieldInfo) -> str:
+    """A setting's default as a user would type it; empty if it has none."""
+    value = None if field.is_required() else field.get_default(call_default_factory=True)
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def choices(field: FieldInfo) -> list[str]:
+    return [
+        str(v) for kind in _kinds(field) if typing.get_origin(kind) is Literal for v in typing.get_args(kind)
+    ]
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """' Did you mean …?', or nothing when no known word is close."""
+    known = list(known)
+    close = [name for name in known if name.endswith(f".{word}")] or difflib.get_close_matches(word, known, 1)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def _kinds(field: FieldInfo) -> tuple[Any, ...]:
+    is_union = typing.get_origin(field.annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(field.annotation) if is_union else (field.annotation,)
+
+
+def _is_list(field: FieldInfo) -> bool:
+    return any(typing.get_origin(kind) in (list, tuple) for kind in _kinds(field))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def _read_flags(
+    command: type[Command], fields: Mapping[str, FieldInfo], argv: Sequence[str], prog: str
+) -> dict[str, Any]:
+    places = [f"{name}..." if _is_list(fields[key]) else name for name, key in command.positionals.items()]
+    parser = _Parser(
+        prog,
+        usage=" ".join([prog, *places, "[flags]"]),
+        description=command.__doc__,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("--config", metavar="FILE.yaml", help="Read settings from a YAML file.")
+    placeholders = {key: name for name, key in command.positionals.items()}
+    for key, field in fields.items():
+        default = default_text(field)
+        shape = "true|false" if bool in _kinds(field) else "|".join(choices(field))
+        parser.add_argument(
+            f"--{key}",
+            dest=key,
+            metavar=placeholders.get(key) or shape or key.rpartition(".")[2].upper(),
+            help=(describe(field) + (f" Default: {default}." if default else "")).replace("%", "%%"),
+            **({"nargs": "+", "action": "extend"} if _is_list(field) else {}),  # type: ignore[arg-type]
+            **({"nargs": "?"} if bool in _kinds(field) else {}),  # type: ignore[arg-type]
+        )
+    # A bare switch takes the next word only if it is a truth value, so it never swallows the model.
+    words = list(argv)
+    for at, (word, following) in enumerate(zip(argv, [*argv[1:], ""], strict=False)):
+        switch = word.startswith("--") and word[2:] in fields and bool in _kinds(fields[word[2:]])
+        if switch and following.lower() not in BOOLEAN_WORDS:
+            words[at] = f"{word}=true"
+    namespace, rest = parser.parse_known_args(words)
+    for word in rest:
+        if word.startswith("-") and not word[1:2].isdigit():
+            name = word.partition("=")[0]
+            raise InputError(f"unknown flag {name}.{suggestion(name.lstrip('-'), [*fields, 'config'], '--')}")
+    flags = vars(namespace)
+    keys = list(command.positionals.values())
+    for at, key in enumerate(keys):
+        count = max(1, len(rest) - len(keys[at + 1 :])) if _is_list(fields[key]) else 1
+        taken, rest = rest[:count], rest[count:]
+        if taken and key in flags:
+            raise InputError(f"{placeholders[key]} is given twice: as {taken[0]!r} and by --{key}.")
+        if taken:
+            flags[key] = taken if _is_list(fields[key]) else taken[0]
+    if rest:
+        parser.error(f"unexpected argument {rest[0]!r}")
+    return flags
+
+
+def _read_environment(fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    """`--neuron.device` is LOGITNET_NEURON_DEVICE, or LOGITNET_NEURON__DEVICE."""
+    names = {f"LOGITNET_{key.replace('.', dot).upper()}": key for key in fields for dot in ("_", "__")}
+    return {key: os.environ[name] for name, key in names.items() if os.environ.get(name)}
+
+
+def _read_yaml(path: Path, fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, too large for a settings file.")
+        # Every value stays text, as a flag's would: YAML 1.1 reads `007` as 7 and `no` as false.
+        tree = yaml.load(data, _Loader)
+    except OSError as error:
+        near = suggestion(path.name, [other.name for other in path.parent.glob("*.y*ml")])
+        raise InputError(f"cannot read the settings file {path}: {error.strerror}.{near}") from error
+    except yaml.reader.ReaderError as error:
+        raise InputError(
+            f"{path} is not UTF-8 or UTF-16 text at byte {error.position}. Save it as UTF-8."
+        ) from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}.") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply for a settings file.") from None
+    if not isinstance(tree or {}, dict):
+        raise InputError(f"{path} must hold settings such as 'neuron.device: cpu'.")
+    flat: dict[str, Any] = {}
+    for outer, branch in (tree or {}).items():
+        inner = (
+            {f"{outer}.{k}": v for k, v in branch.items()} if isinstance(branch, dict) else {outer: branch}
+        )
+        for key, value in inner.items():
+            if value in ("", "null", "~"):
+                continue
+            if key.lower() not in fields:
+                raise InputError(f"{path}: unknown setting {key}.{suggestion(key, fields)}")
+            if key.lower() in flat:
+                raise InputError(f"{path}: {key} is set twice.")
+            flat[key.lower()] = value
+    return flat
+
+
+class _Loader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _explain(command: type[Command], error: ValidationError) -> str:
+    problem = error.errors()[0]
+    key = ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
+    name = next((place for place, target in command.positionals.items() if target == key), f"--{key}")
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if problem["type"] == "missing":
+        return f"{name} is required."
+    if isinstance(problem["input"], str):
+        return f"{name} {problem['input']!r}: {message[0].lower()}{message[1:]}."
+    return f"{message}." if problem["type"] == "value_error" else f"{name}: {message.lower()}."
