@@ -1,0 +1,119 @@
+"""The embedded registry: one SQLite file, shared by the neurons of one machine."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from protocol.charter import Charter
+from protocol.errors import InputError
+from protocol.registry.base import Entry, Registry, RegistryError, Snapshot, check, keep_until, parse, slot
+from protocol.registry.fields import RecordError
+
+FORMAT = 1
+BUSY_SECONDS = 5.0
+SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE entries (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT, slot TEXT UNIQUE, hotkey TEXT, keep_until REAL, data BLOB
+);
+CREATE INDEX entries_by_age ON entries (keep_until);
+CREATE TABLE uids (uid INTEGER PRIMARY KEY, hotkey TEXT UNIQUE);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class SqliteRegistry(Registry):
+    def __init__(self, path: Path, network: str, *, needs_work: bool = False) -> None:
+        self.path, self.network, self.needs_work = path, network, needs_work
+        self._lock = threading.RLock()
+        self._serial = 0  # rows up to here have been verified into `_held`
+        self._held: dict[str, tuple[Entry, int]] = {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # SQLite does not wait its turn to switch to WAL, and neurons often start together.
+        with self._guarded(), FileLock(path.with_suffix(".lock")):
+            self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise InputError(f"the registry {path} has format {version}. Upgrade logitnet to read it.")
+            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+            if not version:
+                self._db.executescript(SCHEMA)
+
+    def put(self, data: bytes) -> bool:
+        entry = parse(data)
+        check(entry, self.network, time.time(), needs_work=self.needs_work)
+        return self.merge([(entry, data)]) == 1
+
+    def merge(self, checked: Iterable[tuple[Entry, bytes]]) -> int:
+        """Store the entries that are newer than those held, and count them."""
+        stored = 0
+        with self._guarded(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            self._db.execute("DELETE FROM entries WHERE keep_until <= ?", [time.time()])
+            for entry, data in checked:
+                self._read_new()  # a row that fails its checks must not hold a slot against a good one
+                held = self._held.get(slot(entry))
+                if held and keep_until(held[0]) >= keep_until(entry):
+                    continue
+                hotkey = None if isinstance(entry, Charter) else entry.hotkey
+                self._db.execute(
+                    "REPLACE INTO entries (slot, hotkey, keep_until, data) VALUES (?, ?, ?, ?)",
+                    [slot(entry), hotkey, keep_until(entry), data],
+                )
+                if hotkey:
+                    self._db.execute(
+                        "INSERT OR IGNORE INTO uids SELECT coalesce(max(uid) + 1, 0), ? FROM uids", [hotkey]
+                    )
+                stored += 1
+        return stored
+
+    def snapshot(self) -> Snapshot:
+        now = time.time()
+        charter, records, uids = None, [], {}
+        with self._guarded():
+            self._read_new()
+            self._held = {key: held for key, held in self._held.items() if keep_until(held[0]) > now}
+            for entry, uid in self._held.values():
+                if isinstance(entry, Charter):
+                    charter = entry
+                elif entry.expires > max(now, entry.time):
+                    records.append(entry)
+                    uids[entry.hotkey] = uid
+        return Snapshot(tuple(records), uids, charter)
+
+    def close(self) -> None:
+        with self._guarded():
+            self._db.close()
+
+    def _read_new(self) -> None:
+        """Verify the rows written since the last call: the file is trusted no more than a peer."""
+        rows = self._db.execute(
+            "SELECT serial, CAST(data AS BLOB), uid FROM entries LEFT JOIN uids USING (hotkey)"
+            " WHERE serial > ? ORDER BY serial",
+            [self._serial],
+        )
+        for serial, data, uid in rows.fetchall():
+            self._serial = serial
+            with contextlib.suppress(RecordError):
+                entry = parse(data or b"")
+                check(entry, self.network, time.time(), needs_work=self.needs_work)
+                held = self._held.get(slot(entry))
+                if not held or keep_until(held[0]) < keep_until(entry):
+                    self._held[slot(entry)] = entry, uid or 0
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except sqlite3.Error as error:
+                self._serial, self._held = 0, {}  # what was read may have been rolled back
+                damaged = type(error) is sqlite3.DatabaseError
+                fix = " Move it aside; neurons announce themselves again when restarted." if damaged else ""
+                raise RegistryError(f"cannot use the registry {self.path}: {error}.{fix}") from error
