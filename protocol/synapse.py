@@ -21,6 +21,7 @@ MAX_REQUEST_BYTES = 8 << 20
 MAX_REPLY_BYTES = 256 << 20
 MAX_CONTEXT_BYTES = 16 << 10
 MAX_STREAM_TOKENS = 4_096
+MAX_STREAM_SECONDS = 900
 MAX_VOCAB_SIZE = 1 << 19
 MAX_TOKEN_BYTES = 1_024
 MAX_VOCABULARY_BYTES = 64 << 20
@@ -33,6 +34,11 @@ class Query:
     tokens: NDArray[np.integer]  # [rows, positions]
     next_topk: int = DEFAULT_NEXT_TOPK
     lm_topk: int = 0
+
+    @property
+    def synapses(self) -> list[str]:
+        asked = {"TextCausalLMNext": self.next_topk, "TextCausalLM": self.lm_topk}
+        return [name for name, topk in asked.items() if topk]
 
     @property
     def reply_bytes(self) -> int:
@@ -55,9 +61,11 @@ class Query:
         require_within("bytes in the reply", self.reply_bytes, 0, MAX_REPLY_BYTES)
 
 
-def require_within(name: str, value: int, least: int, most: int) -> None:
+def require_within(
+    name: str, value: int, least: int, most: int, blame: FailureKind = FailureKind.BAD_REQUEST
+) -> None:
     if not least <= value <= most:
-        raise QueryError(FailureKind.BAD_REQUEST, f"{name}: {value:,} is outside {least:,} to {most:,}")
+        raise QueryError(blame, f"{name}: {value:,} is outside {least:,} to {most:,}")
 
 
 @dataclass(frozen=True)
@@ -73,11 +81,13 @@ class NextReply:
         """Where each phrase begins in `tokens`: [rows, k]."""
         return np.cumsum(self.lengths, dtype=np.int64).reshape(self.lengths.shape) - self.lengths
 
-    def likeliest(self, row: int = 0) -> list[int]:
-        """The standard tokens of a row's likeliest phrase."""
-        best = int(self.probabilities[row].argmax())
-        start = int(self.starts[row, best])
-        return [int(token) for token in self.tokens[start : start + int(self.lengths[row, best])]]
+    def phrases(self, row: int) -> list[tuple[list[int], float]]:
+        """A row's phrases, as standard tokens with their probabilities, likeliest first."""
+        starts, lengths, probabilities = self.starts[row], self.lengths[row], self.probabilities[row]
+        return [
+            (self.tokens[starts[at] : starts[at] + lengths[at]].tolist(), float(probabilities[at]))
+            for at in np.argsort(-probabilities, kind="stable")
+        ]
 
 
 @dataclass(frozen=True)

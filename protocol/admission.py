@@ -1,0 +1,86 @@
+"""Who a server lets in, and how much of it they may hold at once."""
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from protocol.errors import FailureKind, QueryError
+
+
+@dataclass(frozen=True)
+class Policy:
+    open: bool = True  # whether callers with no stake are answered
+    least_stake: float = 0
+    least_seconds: float = 0  # between one caller's requests of one kind
+    max_queue: int = 64
+    max_streams: int = 16
+    stream_idle_seconds: float = 20
+
+
+@dataclass(frozen=True, eq=False)
+class _Seat:
+    caller: str
+    stake: float
+    tenure: asyncio.Timeout
+
+
+class Admission:
+    def __init__(self, policy: Policy, stake_of: Callable[[str], float] = lambda _: 0) -> None:
+        self.policy = policy
+        self._stake_of = stake_of
+        self._last_asked: OrderedDict[tuple[str, str], float] = OrderedDict()
+        self.queue: list[_Seat] = []
+        self.streams: list[_Seat] = []
+
+    @contextlib.asynccontextmanager
+    async def admit(self, caller: str, method: str, *, stream: bool = False) -> AsyncIterator[float]:
+        """Hold a seat and yield the caller's stake, or raise QueryError at once.
+
+        When every seat is taken, a caller with more stake turns out the one with least.
+        """
+        stake = self._stake_of(caller)
+        self._check_stake(stake)
+        seats, limit = (
+            (self.streams, self.policy.max_streams) if stream else (self.queue, self.policy.max_queue)
+        )
+        name = "open streams" if stream else "queued requests"
+        if sum(seat.caller == caller for seat in seats) >= max(1, limit // 2):
+            raise QueryError(FailureKind.BUSY, f"one caller may hold half of the {limit} {name}")
+        weakest = min(reversed(seats), key=lambda seat: seat.stake) if len(seats) >= limit else None
+        if weakest and weakest.stake >= stake:
+            raise QueryError(FailureKind.BUSY, f"the server is at its limit of {limit} {name}")
+        self._check_pace(caller, method)
+        if weakest:
+            seats.remove(weakest)
+            weakest.tenure.reschedule(0)
+        seat = _Seat(caller, stake, asyncio.timeout(None))
+        try:
+            async with seat.tenure:
+                seats.append(seat)
+                yield stake
+        except TimeoutError:
+            if not seat.tenure.expired():
+                raise
+            raise QueryError(FailureKind.BUSY, "a caller with more stake took the place") from None
+        finally:
+            if seat in seats:
+                seats.remove(seat)
+
+    def _check_stake(self, stake: float) -> None:
+        if stake <= 0 and not self.policy.open:
+            raise QueryError(FailureKind.DENIED, "this server answers only staked validators")
+        if stake < self.policy.least_stake:
+            raise QueryError(
+                FailureKind.DENIED, f"the caller's stake is {stake:g}, under {self.policy.least_stake:g}"
+            )
+
+    def _check_pace(self, caller: str, method: str) -> None:
+        now, least = time.monotonic(), self.policy.least_seconds
+        while self._last_asked and next(iter(self._last_asked.values())) <= now - least:
+            self._last_asked.popitem(last=False)
+        if (caller, method) in self._last_asked:
+            raise QueryError(FailureKind.BUSY, f"this server wants {least:g} s between a caller's queries")
+        self._last_asked[caller, method] = now
