@@ -1,0 +1,140 @@
+"""A transformers model with its output layer set apart, so that logits are made only where needed."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicLayer
+
+from protocol.synapse import MAX_ROW_TOKENS
+
+IMPOSSIBLE = -1e4  # a logit whose probability is 0, and whose arithmetic stays finite
+
+
+@dataclass
+class Batch:
+    """Rows padded on the left, and what the model remembers of the columns that it has been fed."""
+
+    ids: Tensor  # [rows, columns]
+    mask: Tensor  # [rows, columns]
+    cache: Any = None
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int]], device: torch.device) -> "Batch":
+        columns = max(map(len, rows))
+        # The mask hides the padding, so any id will do, and no pad token is needed.
+        ids = torch.tensor([[0] * (columns - len(row)) + list(row) for row in rows])
+        mask = torch.arange(columns) >= torch.tensor([[columns - len(row)] for row in rows])
+        return cls(ids.to(device), mask.long().to(device))
+
+
+class Network:
+    """Takes `model` over. What it can do is found by trying, never from its architecture's name."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.size = size
+        embeddings = model.get_input_embeddings().weight
+        self.device: torch.device = embeddings.device
+        self.known_ids: int = embeddings.shape[0]
+        self.window = _window(model.config.get_text_config())
+        self.slice_tokens = 256 if self.device.type == "cpu" else 8_192
+        self._accepts = set(inspect.signature(model.forward).parameters)
+        self.head: nn.Module = nn.Identity()
+        self._try_out()
+
+    @torch.inference_mode()
+    def _try_out(self) -> None:
+        row = [token % self.known_ids for token in (11, 12, 13)]
+        head = self.model.get_output_embeddings()
+        seen: list[Tensor] = []
+        hook = head.register_forward_hook(lambda _, __, logits: seen.append(logits.clone())) if head else None
+        batch = Batch.of([row], self.device)
+        alone = self.run(batch.ids, batch, remember=True)
+        if hook:
+            hook.remove()
+        # A model that scales or caps its logits afterwards keeps its output layer.
+        if len(seen) == 1 and torch.equal(
+            seen[0].float().nan_to_num().to(alone.device), alone.float().nan_to_num()
+        ):
+            name = next(name for name, module in self.model.named_modules() if module is head)
+            self.model.set_submodule(name, nn.Identity())
+            self.head = head
+        self.remembers = isinstance(batch.cache, Cache)
+        layers = batch.cache.layers if self.remembers else []
+        self.plain_cache = bool(layers) and all(
+            type(x) is DynamicLayer and x.keys is not None for x in layers
+        )
+        held = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        self.cache_bytes_per_token = sum(tensor.nbytes for tensor in held if tensor is not None) // len(row)
+        batch = Batch.of([row, row * 3], self.device)
+        padded = self.logits(self.run(batch.ids, batch)[0]).log_softmax(-1)
+        expected = self._fit(alone[0]).log_softmax(-1)
+        tolerance = 0.02 if alone.dtype == torch.float32 else 0.5
+        self.pads = not bool((padded - expected).abs().mean() > tolerance * expected.std())
+
+    def run(
+        self, ids: Tensor, batch: Batch, *, end: int | None = None, keep: int = 1, remember: bool = False
+    ) -> Tensor:
+        """Feed `ids`, the columns of `batch` just before `end`. Gives the last `keep` states of each row."""
+        mask = batch.mask[:, :end]
+        options = {
+            "position_ids": (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :],
+            "logits_to_keep": keep,
+            "cache": batch.cache,
+        }
+        output = self.model(
+            input_ids=ids,
+            attention_mask=mask,
+            use_cache=remember,
+            **{name: value for name, value in options.items() if name in self._accepts},
+        )
+        batch.cache = getattr(output, "cache", None) if remember and "cache" in self._accepts else None
+        states: Tensor = output.logits[:, -keep:]
+        return states
+
+    def sweep(self, batch: Batch, keep: int, *, remember: bool = False) -> Iterator[Tensor]:
+        """Feed a whole batch, a slice of columns at a time. Gives each slice's share of the last `keep` states."""
+        rows, columns = batch.ids.shape
+        slices = -(-rows * columns // self.slice_tokens) if self.remembers else 1
+        step = -(-columns // slices)
+        for start in range(0, columns, step):
+            end = min(start + step, columns)
+            kept = max(0, end - max(start, columns - keep))
+            with torch.inference_mode():
+                ids = batch.ids[:, start:end]
+                states = self.run(ids, batch, end=end, keep=kept or 1, remember=remember or slices > 1)
+            yield states[:, :kept]
+
+    def groups(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Rows of like length, about a slice of tokens to a group, longest first."""
+        groups: list[list[int]] = []
+        for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+            longest = lengths[groups[-1][0]] if groups else 0
+            if (
+                groups
+                and (len(groups[-1]) + 1) * longest <= self.slice_tokens
+                and (self.pads or lengths[row] == longest)
+            ):
+                groups[-1].append(row)
+            else:
+                groups.append([row])
+        return groups
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[n, size] in float32, for the tokenizer's ids and no others."""
+        return self._fit(self.head(states))
+
+    def _fit(self, logits: Tensor) -> Tensor:
+        logits = logits[:, : self.size].float()
+        lacking = self.size - logits.shape[1]
+        return nn.functional.pad(logits, (0, lacking), value=IMPOSSIBLE) if lacking else logits
+
+
+def _window(config: Any) -> int:
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+    stated = (getattr(config, name, None) for name in names)
+    return next((value for value in stated if isinstance(value, int) and value > 1), MAX_ROW_TOKENS)

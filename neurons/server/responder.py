@@ -1,0 +1,122 @@
+"""Computes a server's answers. Everything here is synchronous, and runs on the one worker thread."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from loguru import logger
+from numpy.typing import NDArray
+from torch import Tensor
+
+from neurons.model.language_model import Job, LanguageModel, Places
+from neurons.server.answers import Chunk, LMAnswer, NextAnswer, require_finite
+from neurons.server.stream import CacheBudget, Stream
+from protocol.synapse import STANDARD_VOCAB_SIZE, LMReply, Query, Reply
+from protocol.vocab.standard import standard_vocabulary
+from protocol.vocab.translation import Boundary, Translator
+
+__all__ = ["Job", "Responder", "Stream"]
+
+# Open streams may cache this many bytes, or this many tokens if a large model's take more.
+CACHE_BYTES = 2 << 30
+CACHE_TOKENS = 8_192
+
+
+class Responder:
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        tokenizer = model.tokenizer
+        self.vocabulary = tokenizer.vocabulary
+        self.budget = CacheBudget(max(CACHE_BYTES, CACHE_TOKENS * model.network.cache_bytes_per_token))
+        tokens = tokenizer.tokens
+        agrees = tokens[:STANDARD_VOCAB_SIZE] == standard_vocabulary().tokens and not any(
+            tokens[STANDARD_VOCAB_SIZE:]
+        )
+        self._translator = (
+            None
+            if agrees
+            else Translator(tokens, tokenizer.eos, tokenizer.encode_bytes, tokenizer.spelling.ends_words)
+        )
+
+    def forward(self, query: Query) -> Job[Reply]:
+        """Answer TextCausalLMNext and TextCausalLM from one pass through the model."""
+        rows, sources, seen = yield from self._translate(query.tokens)
+        keeps = [len(row) if query.lm_topk else 1 for row in rows]
+        inputs = np.concatenate([row[-keep:] for row, keep in zip(rows, keeps, strict=True)])
+        lasts = np.cumsum(keeps) - 1
+        following = torch.from_numpy(np.roll(inputs, -1))
+        native = np.empty(len(inputs), np.float32)
+        next_answer = NextAnswer(lasts, query.next_topk) if query.next_topk else None
+        lm_answer = LMAnswer(sources, seen, query.lm_topk) if query.lm_topk else None
+
+        def use(places: Places, logits: Tensor) -> None:
+            probabilities = logits.softmax(-1)
+            chosen = probabilities.gather(1, following[places, None].to(logits.device))[:, 0]
+            require_finite(chosen)  # one bad logit spoils its whole row
+            native[places] = chosen.cpu().numpy()
+            for chunk in self._chunks(places, probabilities, inputs[places]):
+                for answer in filter(None, (next_answer, lm_answer)):
+                    answer.add(chunk)
+
+        yield from self.model.predict(rows, keeps, use)
+        reply = Reply(next_answer.reply() if next_answer else None, lm_answer.reply() if lm_answer else None)
+        if reply.lm:
+            _log_losses(np.delete(native, lasts), reply.lm, query.tokens)
+        return reply
+
+    def open_stream(self, contexts: Sequence[str]) -> Job[Stream]:
+        rows = []
+        for context in contexts:
+            rows.append(self.model.tokenizer.encode(context))
+            if len(rows) % 32 == 0:
+                yield
+        stream = Stream(self.model, self.budget, rows)
+        try:
+            yield from stream.prefill()
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    def _translate(self, tokens: NDArray[np.integer]) -> Job[tuple[list[list[int]], Places, list[bytes]]]:
+        """The model's rows; and for each standard position, its prediction's place and the bytes since."""
+        rows: list[list[int]] = []
+        sources, seen = [], []
+        start = 0
+        for standard in tokens.tolist():
+            if self._translator:
+                ids, boundaries = self._translator.translate(standard)
+            else:
+                ids, boundaries = standard, [Boundary(at + 1, b"") for at in range(len(standard))]
+            rows.append(self.model.begin(ids))
+            lead = len(rows[-1]) - len(ids)
+            sources.append([start + lead + b.known - 1 if lead + b.known else -1 for b in boundaries])
+            seen += [boundary.seen for boundary in boundaries]
+            start += len(rows[-1])
+            if len(rows) % 16 == 0:
+                yield
+        return rows, np.array(sources), seen
+
+    def _chunks(self, places: Places, probabilities: Tensor, inputs: NDArray[np.int64]) -> list[Chunk]:
+        """The predictions, split by the phrasebook that each needs."""
+        translator = self._translator
+        if translator is None or len(translator.phrasebooks) == 1:
+            return [Chunk(places, probabilities, translator.phrasebooks[0] if translator else None)]
+        books = np.array([translator.phrasebook_after(token) for token in inputs])
+        return [
+            Chunk(places[books == book], probabilities[books == book], translator.phrasebooks[book])
+            for book in np.unique(books)
+        ]
+
+
+def _log_losses(native: NDArray[np.float32], reply: LMReply, tokens: NDArray[np.integer]) -> None:
+    """`native` holds the probability that the model gave each of its own tokens."""
+    if tokens.shape[1] == 1 or not len(native):
+        return
+    listed = reply.probabilities[:, :-1]
+    floor = np.maximum(1 - listed.sum(-1), 0) / STANDARD_VOCAB_SIZE
+    translated = floor + listed.sum(-1, where=reply.tokens[:, :-1] == tokens[:, 1:, None].astype(np.uint16))
+    own, standard = (-np.log(np.maximum(p, 1e-30)).mean() for p in (native, translated))
+    logger.info(
+        f"TextCausalLM {tokens.shape[0]} × {tokens.shape[1]}: native loss {own:.3f}, translated loss {standard:.3f}"
+    )

@@ -1,0 +1,116 @@
+"""The server's side of TextCausalLMStream: predictions in its own tokens, a bucket and then a place."""
+
+from collections.abc import Sequence
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from neurons.model.decoder import Decoder
+from neurons.model.language_model import Job, LanguageModel, finish
+from neurons.model.network import IMPOSSIBLE
+from neurons.server.answers import require_finite
+from protocol.errors import FailureKind, QueryError
+
+HEADROOM = 64  # tokens of cache set aside for each row's span, at first and each time it runs out
+
+
+class CacheBudget:
+    """The bytes of KV cache that all open streams together may hold."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.streams: WeakSet[Stream] = WeakSet()
+
+    @property
+    def free(self) -> int:
+        return self.limit - sum(stream.reserved for stream in self.streams)
+
+
+class Stream:
+    def __init__(self, model: LanguageModel, budget: CacheBudget, rows: Sequence[Sequence[int]]) -> None:
+        self._model = model
+        self._budget = budget
+        self._rows = [model.newest(model.begin(row), model.window) for row in rows]
+        self._decoder: Decoder | None = None
+        self._capacity = self.reserved = 0
+        if not self._reserve(max(map(len, self._rows)) + HEADROOM):
+            raise QueryError(
+                FailureKind.BUSY,
+                f"the stream would pass the {budget.limit >> 20:,} MiB that open streams may cache",
+            )
+        budget.streams.add(self)
+
+    def prefill(self) -> Job[None]:
+        self._decoder = None
+        self._decoder = yield from Decoder.prefill(self._model.network, self._rows, self._capacity)
+        self._read(self._decoder)
+
+    def buckets(self) -> NDArray[np.float16]:
+        """The log-probability of each bucket: [live rows, buckets]."""
+        return _halves(self._totals.log_softmax(-1))
+
+    def within(self, buckets: NDArray[np.integer]) -> NDArray[np.float16]:
+        """The log-probability of each place, given each row's bucket: [live rows, width]."""
+        vocabulary = self._model.tokenizer.vocabulary
+        ids = torch.from_numpy(
+            buckets.astype(np.int64)[:, None] * vocabulary.width + np.arange(vocabulary.width)
+        )
+        ids = ids.to(self._logits.device)
+        logits = self._logits.gather(1, ids.clamp_max(len(vocabulary.tokens) - 1))
+        logits = logits.nan_to_num(neginf=IMPOSSIBLE).masked_fill(ids >= len(vocabulary.tokens), -torch.inf)
+        return _halves(logits.log_softmax(-1))
+
+    def advance(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> None:
+        """Drop the rows that are not kept, and feed each of the others its token."""
+        decoder = self._decoder
+        assert decoder is not None, "the stream is closed"
+        # A tokenizer may have special tokens that were added after its model was trained.
+        tokens = np.where(tokens < self._model.network.known_ids, tokens, 0)
+        self._rows = [[*self._rows[row], int(tokens[row])] for row in np.flatnonzero(keep)]
+        if decoder.columns >= self._capacity and self._reserve(self._capacity + HEADROOM) and decoder.resumes:
+            decoder.grow(self._capacity)
+        if decoder.resumes and decoder.columns < self._capacity:
+            decoder.step(tokens, keep)
+            self._read(decoder)
+            return
+        if decoder.columns >= self._capacity:
+            # Dropping half at once pays for the new prefill over many tokens.
+            nearly_full, half = self._capacity * 3 // 4, max(2, self._capacity // 2)
+            self._rows = [
+                self._model.newest(row, half) if len(row) > nearly_full else row for row in self._rows
+            ]
+        del decoder
+        finish(self.prefill())
+
+    def close(self) -> None:
+        self._decoder = None
+        self._logits = self._totals = torch.empty(0)
+        self.reserved = 0
+
+    def _reserve(self, capacity: int) -> bool:
+        """Take room for more columns, if the window and the budget have it."""
+        capacity = min(capacity, self._model.window)
+        needed = len(self._rows) * capacity * self._model.network.cache_bytes_per_token
+        if capacity == self._capacity or needed - self.reserved > self._budget.free:
+            return False
+        self._capacity, self.reserved = capacity, needed
+        return True
+
+    @torch.inference_mode()
+    def _read(self, decoder: Decoder) -> None:
+        vocabulary = self._model.tokenizer.vocabulary
+        self._logits = decoder.logits
+        shares = self._logits.softmax(-1)
+        whole = (vocabulary.buckets - 1) * vocabulary.width
+        sums = [
+            shares[:, :whole].unflatten(1, (-1, vocabulary.width)).sum(-1),
+            shares[:, whole:].sum(-1, True),
+        ]
+        self._totals = torch.cat(sums, 1).clamp_min(1e-37).log()
+        require_finite(self._totals)
+
+
+def _halves(values: torch.Tensor) -> NDArray[np.float16]:
+    return values.half().cpu().numpy()

@@ -1,0 +1,64 @@
+"""GPT-2's tokens, which TextCausalLM and TextCausalLMNext speak."""
+
+from collections.abc import Iterable
+from functools import cache, cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from protocol.errors import InputError
+from protocol.synapse import STANDARD_VOCAB_SIZE
+from protocol.vocab.spelling import BYTE_TO_LETTER, byte_level
+
+REPOSITORY = "openai-community/gpt2"
+FILE = "tokenizer.json"
+
+
+class StandardVocabulary:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"{path} is damaged ({error}). Delete it, and it is fetched again.") from error
+        self._tokenizer.encode_special_tokens = True
+        self.eos: int = STANDARD_VOCAB_SIZE - 1
+        pieces = map(self._tokenizer.id_to_token, range(self.eos))
+        self.tokens: tuple[bytes, ...] = (*map(byte_level, pieces), b"")
+
+    def encode(self, text: str) -> list[int]:
+        """The text of a special token is ordinary text."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def encode_bytes(self, data: bytes) -> list[int]:
+        """As `encode`, for bytes that may begin or end inside a character."""
+        if data in self._ids:
+            return [self._ids[data]]
+        try:
+            return self.encode(data.decode())
+        except UnicodeDecodeError:
+            letters = data.decode("latin-1").translate(BYTE_TO_LETTER)
+            return [token.id for token in self._tokenizer.model.tokenize(letters)]
+
+    def decode(self, ids: Iterable[int]) -> bytes:
+        return b"".join([self.tokens[token] for token in ids])
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {data: token for token, data in enumerate(self.tokens) if data}
+
+
+@cache
+def standard_vocabulary() -> StandardVocabulary:
+    """From the Hugging Face cache; only the first use on a machine needs the network."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    path = try_to_load_from_cache(REPOSITORY, FILE)
+    if not isinstance(path, str):
+        try:
+            path = hf_hub_download(REPOSITORY, FILE)
+        except Exception as error:  # the hub passes on its HTTP client's errors, which share no base
+            raise InputError(
+                f"cannot fetch the standard vocabulary ({FILE} of {REPOSITORY}) from the model hub. "
+                "Check the network; it is needed only once."
+            ) from error
+    return StandardVocabulary(Path(path))
