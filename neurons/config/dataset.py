@@ -1,0 +1,49 @@
+"""The `dataset` section: which text a command reads, and how."""
+
+import io
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from neurons.config.common import UserPath
+from protocol.synapse import MAX_ROW_TOKENS, MAX_ROWS
+from utils.settings import Section
+
+TokenEncoding = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError("is not a text encoding; try utf-8, utf-16, cp1252 or shift_jis") from None
+    return name
+
+
+class Dataset(Section):
+    path: list[UserPath] = Field(default_factory=list)
+    """Files, folders and globs of text, Markdown, JSON Lines, JSON, CSV, TSV, Parquet or MDS.
+    Left out, it is the Python reference that comes with CPython."""
+    field: str | None = None
+    """The field or column that holds the text, or two as `prompt,response`. Left out, it is found by name."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """The encoding of files that are not UTF-8, UTF-16 or UTF-32, such as cp1252."""
+    token_encoding: TokenEncoding = "int64"
+    """The integers in a `bytes` column, whose width MDS does not record."""
+    tokenizer: str | None = None
+    """The hub name or folder of the tokenizer behind token ids that record none. Left out, it is GPT-2's."""
+    short_documents: Literal["skip", "error"] = "skip"
+    """What to do with a document under two tokens, which has nothing to predict."""
+    seed: int | None = None
+    """The seed of the shuffle. Left out, it is random and secret."""
+    max_epochs: Annotated[int, Field(ge=1)] | None = None
+    """Stop after this many passes over the text."""
+
+
+class ValidatorDataset(Dataset):
+    batch_size: Annotated[int, Field(ge=1, le=MAX_ROWS)] = 16
+    """Rows in a challenge."""
+    block_size: Annotated[int, Field(ge=1, le=MAX_ROW_TOKENS)] = 64
+    """Standard tokens sent in each row."""
+    reuse: bool = False
+    """On a network with a charter, go round again when the text runs out, rather than wait for more."""

@@ -1,0 +1,83 @@
+"""Index each source once, under LOGITNET_HOME, where only the owner can read it."""
+
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+from loguru import logger
+
+from neurons.config.dataset import Dataset
+from neurons.corpus.document import Document
+from neurons.corpus.part import Part, PartGone, write_part
+from neurons.corpus.reader import read_documents
+from neurons.corpus.sources import BUILTIN, Source
+from protocol.errors import InputError
+from protocol.storage import home
+
+FORMAT = 1  # raise it when a part's layout changes, or a reader's result
+MAX_OPEN_PARTS = 64
+PROGRESS_SECONDS = 10
+
+
+def _folder() -> Path:
+    folder = home() / "corpus-cache" / f"v{FORMAT}"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+
+
+def index(source: Source, settings: Dataset, position: int = 0) -> Part:
+    """The source's part, made now if need be. Only a corpus's first parts hold a descriptor open."""
+    real = source.path if source == BUILTIN else source.path.resolve()
+    options = (settings.field, settings.encoding, settings.token_encoding, settings.tokenizer)
+    key = _hash((real, source.kind, options if source.kind != "text" else settings.encoding))
+    try:
+        path = _folder() / key[:2] / f"{key}-{_hash(source.stamp())}.part"
+    except FileNotFoundError:
+        raise InputError(f"{source.path} was removed while it was being read.") from None
+    keep_open = position < MAX_OPEN_PARTS
+    with contextlib.suppress(FileNotFoundError, PartGone, ValueError):
+        return Part(path, keep_open=keep_open)
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.parent / "lock"):
+        with contextlib.suppress(FileNotFoundError, PartGone, ValueError):
+            return Part(path, keep_open=keep_open)  # another process has just made it
+        draft = path.parent / "draft"
+        try:
+            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                write_part(file, real, _with_progress(source, read_documents(source, settings)))
+                file.flush()
+                os.fsync(file.fileno())
+            for older in path.parent.glob(f"{key}-*.part"):
+                older.unlink(missing_ok=True)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return Part(path, keep_open=keep_open)
+
+
+def sweep(in_use: set[Path]) -> None:
+    """Delete the copies of sources that no longer exist."""
+    for path in set(_folder().glob("*/*.part")) - in_use:
+        with contextlib.suppress(OSError, PartGone, ValueError):
+            source = Path(os.fsdecode(Part(path).summary.source))
+            if source != BUILTIN.path and not source.exists():
+                path.unlink()
+
+
+def _with_progress(
+    source: Source, documents: Iterator[tuple[Document, str]]
+) -> Iterator[tuple[Document, str]]:
+    due = time.monotonic() + PROGRESS_SECONDS / 5
+    for count, item in enumerate(documents, 1):
+        if (now := time.monotonic()) > due:
+            logger.info("Indexing {}, once: {:,} documents so far", source.path, count)
+            due = now + PROGRESS_SECONDS
+        yield item

@@ -1,0 +1,74 @@
+"""Which of a record's fields hold its text."""
+
+import re
+from typing import Any
+
+from neurons.corpus.record import Record, field_name
+from utils.settings import suggestion
+
+TEXT = ("text", "content", "contents", "body", "document", "article", "passage", "raw_content", "markdown")
+TOKENS = ("tokens", "input_ids", "token_ids")
+DIALOGUES = ("turns", "messages", "conversations")
+# These are joined exactly as they are, as their trainers do. The others get a line break between.
+EXACT_PAIRS = [("prompt", "response"), ("prompt", "completion")]
+PAIRS = [
+    *EXACT_PAIRS,
+    ("instruction", "input", "output"),
+    ("instruction", "context", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+    ("input", "output"),
+]
+USUAL_NAMES = frozenset([*TEXT, *TOKENS, *DIALOGUES, *(name for pair in PAIRS for name in pair)])
+NOT_TEXT = re.compile(r"(.*[ _])?(id|uuid|url|date|time|timestamp)")
+NUMBER = re.compile(r"[-+\d\s.,:/]+")
+
+
+def named_fields(flag: str | None) -> list[str]:
+    return [field_name(name) for name in (flag or "").split(",") if name.strip()]
+
+
+def lookup(record: Record, name: str) -> Any:
+    """A field's value. `meta.text` reaches into an object."""
+    if name in record.fields:
+        return record.fields[name]
+    value: Any = record.fields
+    for step in name.split("."):
+        inner = {field_name(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+        if step not in inner:
+            near = suggestion(name, record.fields)
+            raise record.error(f"there is no field {name!r}; the fields are {_listed(record)}.{near}")
+        value = inner[step]
+    return value
+
+
+def choose_fields(record: Record, flag: str | None) -> tuple[str, ...]:
+    """The last is the text or the response, and any before it the prompt."""
+    if flag and field_name(flag) in record.fields:
+        return (field_name(flag),)
+    if named := named_fields(flag):
+        return tuple(named)
+    fields = record.fields
+    pairs = [] if "choices" in fields else [pair for pair in PAIRS if all(name in fields for name in pair)]
+    found = (
+        [*((name,) for name in (*TEXT, *DIALOGUES) if name in fields), *pairs[:1]]
+        or [(name,) for name in TOKENS if name in fields]
+        or [(name,) for name in fields if len(fields) == 1 or _may_be_text(name, fields[name])]
+    )
+    if len(found) != 1:
+        raise record.error(
+            f"cannot tell which field holds the text; the fields are {_listed(record)}. "
+            "Choose with --dataset.field NAME, or PROMPT,RESPONSE."
+        )
+    return found[0]
+
+
+def _may_be_text(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return not NOT_TEXT.fullmatch(name) and not NUMBER.fullmatch(value)
+    return not isinstance(value, int | float | dict | list)
+
+
+def _listed(record: Record) -> str:
+    return ", ".join(name[:40] for name in list(record.fields)[:30]) or "none"

@@ -1,0 +1,113 @@
+"""One source's documents as an indexed file: [UTF-8 text][an entry a document][summary][its length]."""
+
+import hashlib
+import os
+import struct
+import tempfile
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import BaseModel
+
+from neurons.corpus.document import Document
+from neurons.corpus.files import CHUNK_BYTES
+from protocol.errors import InputError
+
+ENTRY = struct.Struct("<QQII")  # start, end, prompt_chars, is_short
+LENGTH = struct.Struct("<I")
+
+
+class PartGone(InputError):
+    """The source changed, and another process has replaced its index."""
+
+
+class Summary(BaseModel):
+    source: bytes  # a path need not be Unicode
+    documents: int = 0
+    size: int = 0
+    short_documents: int = 0
+    first_short: bytes = b""
+    has_prompts: bool = False
+    digest: str = ""
+
+    model_config = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
+
+
+class Part:
+    """Reads by offset. Mapping the file would be no faster, and would count as the process's memory."""
+
+    def __init__(self, path: Path, *, keep_open: bool = False) -> None:
+        """Raises ValueError if the file is not whole."""
+        self.path, self._descriptor = path, None
+        if keep_open:
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+        end = path.stat().st_size - LENGTH.size
+        if end < 0 or (start := end - LENGTH.unpack(self.read(end, end + LENGTH.size))[0]) < 0:
+            raise ValueError(path)
+        self.summary = Summary.model_validate_json(self.read(start, end))
+        if start != self.summary.size + ENTRY.size * self.summary.documents:
+            raise ValueError(path)
+
+    def read(self, start: int, end: int) -> bytes:
+        if self._descriptor is not None:
+            return os.pread(self._descriptor, end - start, start)
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), end - start, start)
+        except FileNotFoundError:
+            raise PartGone("a corpus file changed while it was being read. Run the command again.") from None
+
+    def entry(self, index: int) -> tuple[int, int, int, int]:
+        at = self.summary.size + ENTRY.size * index
+        return ENTRY.unpack(self.read(at, at + ENTRY.size))
+
+    def document(self, index: int) -> Document:
+        start, end, prompt_chars, is_short = self.entry(index)
+        return Document(self.read(start, end).decode(), prompt_chars, bool(is_short))
+
+    def digest(self, documents: int) -> str:
+        """Of the first `documents` alone, to tell whether a file has only been added to."""
+        digest, size = hashlib.sha256(), self.summary.size
+        text_end = self.entry(documents - 1)[1] if documents else 0
+        for start, end in ((0, text_end), (size, size + ENTRY.size * documents)):
+            for at in range(start, end, CHUNK_BYTES):
+                digest.update(self.read(at, min(end, at + CHUNK_BYTES)))
+        return _name(digest.digest())
+
+
+def _name(digest: bytes) -> str:
+    return digest[:16].hex()
+
+
+def write_part(file: BinaryIO, source: Path, documents: Iterable[tuple[Document, str]]) -> None:
+    digest = hashlib.sha256()
+    count = size = short = 0
+    first_short, has_prompts = "", False
+    with tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=Path(file.name).parent) as entries:
+        for document, where in documents:
+            data = document.text.encode()
+            file.write(data)
+            digest.update(data)
+            entries.write(ENTRY.pack(size, size + len(data), document.prompt_chars, document.is_short))
+            count, size, short = count + 1, size + len(data), short + document.is_short
+            has_prompts |= document.prompt_chars > 0
+            if document.is_short and not first_short:
+                first_short = where
+        entries.seek(0)
+        while chunk := entries.read(CHUNK_BYTES):
+            file.write(chunk)
+            digest.update(chunk)
+    summary = Summary(
+        source=os.fsencode(source),
+        documents=count,
+        size=size,
+        short_documents=short,
+        first_short=os.fsencode(first_short),
+        has_prompts=has_prompts,
+        digest=_name(digest.digest()),
+    )
+    footer = summary.model_dump_json().encode()
+    file.write(footer + LENGTH.pack(len(footer)))

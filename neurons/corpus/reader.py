@@ -1,0 +1,115 @@
+"""The documents of one source, in order."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from neurons.config.dataset import Dataset
+from neurons.corpus.document import Document, make_document
+from neurons.corpus.fields import DIALOGUES, EXACT_PAIRS, USUAL_NAMES, choose_fields, lookup, named_fields
+from neurons.corpus.formats.mds import PROMPT_COLUMN, read_mds
+from neurons.corpus.formats.plain import read_paragraphs
+from neurons.corpus.record import Record, Unreadable
+from neurons.corpus.records import read_records
+from neurons.corpus.sources import Source
+from neurons.corpus.tokens import Codec, codec_for
+
+
+def read_documents(source: Source, settings: Dataset) -> Iterator[tuple[Document, str]]:
+    """Each document, and where it stands."""
+    if source.kind == "builtin":
+        from pydoc_data.topics import topics
+
+        for text, name in {text: name for name, text in sorted(topics.items())}.items():
+            yield make_document(text.strip()), f"{source.path}[{name!r}]"
+    elif source.kind == "text":
+        for text, line in read_paragraphs(source.path, settings.encoding):
+            yield make_document(text), f"{source.path}, line {line}"
+    else:
+        known = named_fields(settings.field) or USUAL_NAMES
+        is_mds = source.kind == "mds"
+        codec = functools.cache(lambda: codec_for(source.path, settings.tokenizer))
+        names: tuple[str, ...] = ()
+        for record in (
+            read_mds(source.path)
+            if is_mds
+            else read_records(source.path, encoding=settings.encoding, names=known)
+        ):
+            # Chosen once, so that a record which lacks its text is an error and never another field.
+            names = names or choose_fields(record, settings.field)
+            yield _document(record, names, codec, settings.token_encoding if is_mds else None), record.where
+
+
+def _document(
+    record: Record, names: tuple[str, ...], codec: Callable[[], Codec], raw: str | None
+) -> Document:
+    """`raw` is the integer type in a `bytes` value, or None if such a value is text."""
+    values = [lookup(record, name) for name in names]
+    if names[-1] in DIALOGUES and isinstance(values[-1], list):
+        values[-1:] = _dialogue(record, values[-1])
+    pieces = [_piece(record, ",".join(names), value, raw) for value in values]
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    if len(texts) == len(pieces):
+        joint = "" if names in EXACT_PAIRS else "\n"
+        prompt = "".join(text if text[-1:].isspace() else text + joint for text in texts[:-1] if text)
+        return make_document(texts[-1] if texts else "", prompt)
+    if any(texts):
+        raise record.error("the record mixes text and token ids. Choose one with --dataset.field.")
+    ids = [token for piece in pieces if isinstance(piece, list) for token in piece]
+    size = len(codec().tokens)
+    if ids and not 0 <= min(ids) <= max(ids) < size:
+        outside = next(token for token in ids if not 0 <= token < size)
+        width = f", or the width of its integers (read as {raw}) with --dataset.token_encoding"
+        raise record.error(
+            f"token id {outside} is outside the vocabulary of {codec().name} ({size:,} tokens). "
+            f"Name the right tokenizer with --dataset.tokenizer{width * isinstance(values[-1], bytes)}."
+        )
+    split = record.fields.get(PROMPT_COLUMN) if raw and len(pieces) == 1 else len(ids) - len(pieces[-1])
+    prompt = codec().text(ids[:split]) if isinstance(split, int) else ""
+    document = make_document(codec().text(ids)[len(prompt) :], prompt)
+    return replace(document, is_short=True) if len(ids) < 2 else document
+
+
+def _dialogue(record: Record, turns: list[Any]) -> list[Any]:
+    """Everything said, in order. The last of it is the response."""
+    said = []
+    for turn in turns:
+        keys = [("input_ids", "labels"), ("content",), ("value",)]
+        found = next((group for group in keys if isinstance(turn, dict) and set(group) <= set(turn)), None)
+        if not found:
+            raise record.error("each turn must have `content`, or `input_ids` and `labels`.")
+        said += [turn[key] for key in found]
+    return said
+
+
+def _piece(record: Record, name: str, value: Any, raw: str | None) -> str | list[int]:
+    """Text, or token ids."""
+    if isinstance(value, Unreadable):
+        raise record.error(value.problem)
+    if isinstance(value, bytes) and raw:
+        dtype = np.dtype(raw).newbyteorder("<")
+        if len(value) % dtype.itemsize:
+            raise record.error(
+                f"the column {name!r} has a byte length of {len(value):,}, which does not fit {raw} "
+                f"({dtype.itemsize} bytes a token). Name its integers with --dataset.token_encoding."
+            )
+        value = np.frombuffer(value, dtype)
+    if isinstance(value, np.ndarray):
+        return list(value.tolist())
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return value
+    if value is None:
+        return ""
+    try:
+        if isinstance(value, str | bytes):
+            return (value.encode() if isinstance(value, str) else value).decode()
+    except UnicodeError:
+        raise record.error(f"the field {name!r} is not valid Unicode. Fix or remove the record.") from None
+    kind = f"a list of {type(value[0]).__name__}" if isinstance(value, list) else type(value).__name__
+    raise record.error(
+        f"the field {name!r} holds {kind}, not text or integer token ids. "
+        "Choose another with --dataset.field."
+    )

@@ -1,0 +1,99 @@
+"""From passages to the two kinds of row that a validator sends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neurons.corpus.cuts import NEAR_BYTES, text_of
+from neurons.corpus.epochs import Dice
+from neurons.corpus.ledger import Ledger
+from neurons.corpus.passages import Passage
+from protocol.errors import InputError
+from protocol.vocab.standard import standard_vocabulary
+
+JOINT = b"\n\n"  # not EOS, which a server with another tokenizer could not predict as a phrase
+AMPLE_TOKEN_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one step needs. Either count may be 0."""
+
+    token_rows: int
+    row_tokens: int
+    span_rows: int
+    context_bytes: int
+    span_bytes: int
+
+
+@dataclass(frozen=True)
+class Row:
+    context: str
+    span: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: NDArray[np.int64]  # [token_rows, row_tokens] of standard tokens
+    rows: list[Row]
+
+
+def fill(order: Order, passages: Iterator[Passage], ledger: Ledger, dice: Dice) -> Batch | None:
+    """None if the passages run out."""
+    tokens = np.zeros((order.token_rows, order.row_tokens), np.int64)
+    for at in range(order.token_rows):
+        if (ids := _token_row(order.row_tokens, passages, ledger)) is None:
+            return None
+        tokens[at] = ids
+    cut = (_span_row(order, passage, ledger, dice.uniform(at)) for at, passage in enumerate(passages))
+    rows = list(islice(filter(None, cut), order.span_rows))
+    return Batch(tokens, rows) if len(rows) == order.span_rows else None
+
+
+def fill_by_repeating(order: Order, passages: Iterator[Passage], ledger: Ledger, dice: Dice) -> Batch:
+    """For a corpus that is smaller than one order."""
+    texts, rows = [], []
+    for at, passage in enumerate(passages):
+        texts.append(passage.read().lstrip() + JOINT)
+        if order.span_rows and (row := _span_row(order, passage, ledger, dice.uniform(at))):
+            rows.append(row)
+        ledger.mark(passage.document, passage.start, passage.end)
+    if not texts or (order.span_rows and not rows):
+        raise InputError("no document is long enough to cut into a context and a span. Give longer text.")
+    ids = standard_vocabulary().encode(b"".join(texts).decode()) if order.token_rows else []
+    tokens = np.resize(np.array(ids, np.int64), (order.token_rows, order.row_tokens))
+    return Batch(tokens, list(islice(cycle(rows), order.span_rows)))
+
+
+def _span_row(order: Order, passage: Passage, ledger: Ledger, chance: float) -> Row | None:
+    data, context, span = passage.read(), order.context_bytes, order.span_bytes
+    if len(data) < context + 0.75 * span:
+        # A fixed proportion would tell the server, by the context's length, where the span ends.
+        context = round(len(data) * context / (context + span * (0.75 + chance / 2)))
+    text = text_of(data)
+    if not (middle := text.inner_cut(context)):
+        return None
+    end = text.cut(middle + round(1.25 * span))
+    end = end if end > middle else len(data)
+    ledger.mark(passage.document, passage.start, passage.start + end)
+    return Row(data[:middle].decode(), data[middle:end].decode())
+
+
+def _token_row(length: int, passages: Iterator[Passage], ledger: Ledger) -> list[int] | None:
+    """Grown leftwards from a passage's end, so that any joint lies far from the held-out tokens."""
+    standard, right = standard_vocabulary(), b""
+    for passage in passages:
+        document, end = passage.document, passage.end
+        reach = min(passage.start, max(0, end - AMPLE_TOKEN_BYTES * length - NEAR_BYTES))
+        start = min(passage.start, document.within(ledger.unsent(document, reach, end)[-1][0], end)[0])
+        data = document.read(start, end) + right
+        ids = standard.encode(data.decode())[-length:]
+        if (used := len(standard.decode(ids)) - len(right)) > 0:
+            ledger.mark(document, end - used, end)
+        if len(ids) == length:
+            return ids
+        right = JOINT + data.lstrip()
+    return None

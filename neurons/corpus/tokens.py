@@ -1,0 +1,87 @@
+"""The tokenizer behind a corpus of token ids, and the note beside MDS shards that names it."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from protocol.errors import InputError
+from protocol.synapse import Vocabulary
+from protocol.vocab.standard import standard_vocabulary
+
+STANDARD_NAMES = ("openai-community/gpt2", "gpt2")
+NOTE = "logitnet.json"
+NOTE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    tokens: tuple[bytes, ...]  # a special token has no bytes
+    encode: Callable[[str], list[int]]
+    eos: int | None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return Vocabulary(self.tokens).digest.hex()
+
+    @functools.cached_property
+    def _padding(self) -> list[bytes]:
+        """The space that SentencePiece puts before a text, and that BioGPT's kind put after."""
+        spelled = b"".join(self.tokens[token] for token in self.encode("a"))
+        return list(spelled.partition(b"a")[::2])
+
+    def text(self, ids: Sequence[int]) -> str:
+        """A sample may hold several texts with EOS between them, and be cut inside a character."""
+        pieces = [bytearray()]
+        for token in ids:
+            if token == self.eos:
+                pieces.append(bytearray())
+            else:
+                pieces[-1] += self.tokens[token]
+        before, after = self._padding
+        texts = (piece.removeprefix(before).removesuffix(after) for piece in pieces if piece)
+        return b"\n\n".join(texts).decode(errors="ignore")
+
+
+@functools.cache
+def load_codec(name: str | None) -> Codec:
+    if name is None or (name in STANDARD_NAMES and not Path(name).is_dir()):
+        standard = standard_vocabulary()
+        return Codec(STANDARD_NAMES[0], tuple(standard.tokens), standard.encode, standard.eos)
+    from neurons.model.sources import read_tokenizer  # slow: it imports transformers
+
+    tokenizer = read_tokenizer(name, False)
+    folder = Path(name).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else name
+    return Codec(name, tokenizer.tokens, tokenizer.encode, tokenizer.eos)
+
+
+def note(codec: Codec) -> bytes:
+    fields = {"tokenizer": codec.name, "vocab_size": len(codec.tokens), "vocabulary_sha256": codec.digest}
+    return json.dumps({"format": NOTE_FORMAT} | fields, indent=1).encode()
+
+
+def codec_for(source: Path, named: str | None) -> Codec:
+    """The tokenizer that is recorded in an MDS folder, or else the one that the user named."""
+    path = source / NOTE
+    if not path.is_file():
+        return load_codec(named)
+    try:
+        recorded = json.loads(path.read_bytes())
+        if recorded["format"] > NOTE_FORMAT:
+            raise InputError(f"{path} was written by a newer logitnet. Upgrade to read it.")
+        name, digest = str(recorded["tokenizer"]), recorded["vocabulary_sha256"]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged. Delete it, and give --dataset.tokenizer.") from error
+    advice = f"{source} was tokenised by {name}. Say where that is now with --dataset.tokenizer."
+    if named and (codec := load_codec(named)).digest == digest:
+        return codec
+    try:
+        codec = load_codec(name)
+    except InputError as error:
+        raise InputError(f"{error} {advice}") from error
+    if codec.digest != digest:
+        raise InputError(f"the vocabulary of {name} has changed. {advice}")
+    return codec
