@@ -1,5 +1,6 @@
 """The three console commands. Each command's module is imported only when it is asked for."""
 
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ def command_class(name: str) -> type[Command]:
 
 def main(words: Sequence[str]) -> int:
     """Run a whole command line, program name included."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a stranger's failed handshake is not news
     for length in (1, 2, 3):
         if (name := " ".join(words[:length])) in COMMANDS:
             return exit_code(name, lambda: _run(name, words[length:]))  # noqa: B023

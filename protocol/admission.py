@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from protocol.errors import FailureKind, QueryError
 
@@ -24,7 +24,12 @@ class Policy:
 class _Seat:
     caller: str
     stake: float
-    tenure: asyncio.Timeout
+    tenure: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
+    left: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def turn_out(self) -> None:
+        if not self.tenure.expired():
+            self.tenure.reschedule(0)
 
 
 class Admission:
@@ -55,8 +60,8 @@ class Admission:
         self._check_pace(caller, method)
         if weakest:
             seats.remove(weakest)
-            weakest.tenure.reschedule(0)
-        seat = _Seat(caller, stake, asyncio.timeout(None))
+            weakest.turn_out()
+        seat = _Seat(caller, stake)
         try:
             async with seat.tenure:
                 seats.append(seat)
@@ -66,8 +71,17 @@ class Admission:
                 raise
             raise QueryError(FailureKind.BUSY, "a caller with more stake took the place") from None
         finally:
+            seat.left.set()
             if seat in seats:
                 seats.remove(seat)
+
+    async def turn_out_streams(self, stake: float) -> bool:
+        """End every stream that has less than `stake`, and wait until they have gone. False if none has."""
+        weaker = [seat for seat in self.streams if seat.stake < stake]
+        for seat in weaker:
+            seat.turn_out()
+        await asyncio.gather(*(seat.left.wait() for seat in weaker))
+        return bool(weaker)
 
     def _check_stake(self, stake: float) -> None:
         if stake <= 0 and not self.policy.open:

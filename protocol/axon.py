@@ -165,13 +165,27 @@ class Axon:
                     )
                 await talk.say(wire.Turn(accept=exchange.seal("stream accept", b"")))
                 contexts = codec.decode_contexts((await talk.hear("contexts")).contexts)
-                with contextlib.closing(self._service.stream(contexts, stake)) as predictor:
+                async with self._started(talk, contexts, stake) as predictor:
                     await self._predict(talk, predictor, len(contexts))
                 await talk.say(wire.Turn(seal=exchange.seal("stream seal", talk.transcript.digest)))
 
+    @contextlib.asynccontextmanager
+    async def _started(self, talk: "_Talk", contexts: list[str], stake: float) -> AsyncIterator[Predictor]:
+        """A predictor past its first prediction. Short of cache, streams with less stake give way."""
+        while True:
+            with contextlib.closing(self._service.stream(contexts, stake)) as predictor:
+                try:
+                    first = await predictor.start()
+                except QueryError as error:
+                    if error.kind is FailureKind.BUSY and await self._admission.turn_out_streams(stake):
+                        continue
+                    raise
+                await talk.commit(first)
+                yield predictor
+                return
+
     async def _predict(self, talk: "_Talk", predictor: Predictor, rows: int) -> None:
         vocabulary = self._service.vocabulary
-        await talk.commit(await predictor.start())
         for _ in range(MAX_STREAM_TOKENS):
             buckets = _ids((await talk.hear("buckets")).buckets, rows, "bucket", vocabulary.buckets)
             await talk.commit(await predictor.within(buckets))

@@ -5,6 +5,7 @@ Flags win over `LOGITNET_*` variables, which win over `--config FILE.yaml`, whic
 
 import argparse
 import difflib
+import functools
 import os
 import types
 import typing
@@ -53,12 +54,14 @@ class Command(Section):
         config = flags.pop("config", None) or os.environ.get("LOGITNET_CONFIG")
         given = _read_yaml(Path(config).expanduser(), fields) if config else {}
         given |= _read_environment(fields) | flags
-        # Sections start empty, not absent, so that a missing required setting is named in full.
-        nested: dict[str, Any] = {key.partition(".")[0]: {} for key in fields if "." in key}
-        for key, value in given.items():
-            section, _, name = key.rpartition(".")
-            wrap = _is_list(fields[key]) and not isinstance(value, list)
-            (nested[section] if section else nested)[name] = [value] if wrap else value
+        nested: dict[str, Any] = {}
+        for key, field in fields.items():
+            *sections, name = key.split(".")
+            # A section starts empty, not absent, so that a missing required setting is named in full.
+            branch = functools.reduce(lambda outer, section: outer.setdefault(section, {}), sections, nested)
+            if key in given:
+                value = given[key]
+                branch[name] = [value] if _is_list(field) and not isinstance(value, list) else value
         try:
             return cls.model_validate(nested)
         except ValidationError as error:
@@ -72,6 +75,17 @@ def leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fiel
             yield from leaves(field.annotation, f"{prefix}{name}.")
         else:
             yield prefix + (field.alias or name), field
+
+
+def to_flags(settings: Mapping[str, Any], prefix: str = "--") -> list[str]:
+    """Nested settings as a command line, for a child process."""
+    flags = []
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            flags += to_flags(value, f"{prefix}{name}.")
+        elif value is not None:
+            flags += [f"{prefix}{name}={item}" for item in (value if isinstance(value, list) else [value])]
+    return flags
 
 
 def describe(field: FieldInfo) -> str:
@@ -192,18 +206,20 @@ def _read_yaml(path: Path, fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     if not isinstance(tree or {}, dict):
         raise InputError(f"{path} must hold settings such as 'neuron.device: cpu'.")
     flat: dict[str, Any] = {}
-    for outer, branch in (tree or {}).items():
-        inner = (
-            {f"{outer}.{k}": v for k, v in branch.items()} if isinstance(branch, dict) else {outer: branch}
-        )
-        for key, value in inner.items():
-            if value in ("", "null", "~"):
-                continue
-            if key.lower() not in fields:
+    branches = [("", tree or {})]
+    for prefix, branch in branches:
+        for name, value in branch.items():
+            key = f"{prefix}{name}".lower()
+            is_section = any(known.startswith(f"{key}.") for known in fields)
+            if is_section and isinstance(value, dict):
+                branches.append((f"{key}.", value))
+            elif key not in fields and not (is_section and value == ""):
+                key += f".{next(iter(value), '')}" if isinstance(value, dict) else ""
                 raise InputError(f"{path}: unknown setting {key}.{suggestion(key, fields)}")
-            if key.lower() in flat:
+            elif key in flat:
                 raise InputError(f"{path}: {key} is set twice.")
-            flat[key.lower()] = value
+            elif value not in ("", "null", "~"):
+                flat[key] = value
     return flat
 
 
@@ -222,7 +238,7 @@ class _Loader(yaml.BaseLoader):
 
 def _explain(command: type[Command], error: ValidationError) -> str:
     problem = error.errors()[0]
-    key = ".".join(part for part in problem["loc"][:2] if isinstance(part, str))
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     name = next((place for place, target in command.positionals.items() if target == key), f"--{key}")
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "missing":

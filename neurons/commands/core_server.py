@@ -1,0 +1,78 @@
+"""core_server."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import ClassVar
+
+from neurons.config.common import Logging, Prometheus, Wallet
+from neurons.config.dataset import Dataset
+from neurons.config.network import Network, Registry
+from neurons.config.server import Axon, ServerNeuron
+from neurons.config.train import LocalTrain
+from neurons.wallet import claim_hotkey
+from protocol.errors import InputError
+from protocol.storage import home
+from utils.settings import Command
+
+
+class CoreServer(Command):
+    """Serve a Hugging Face causal language model to validators."""
+
+    positionals: ClassVar = {"MODEL": "neuron.model_name"}
+
+    neuron: ServerNeuron
+    axon: Axon
+    wallet: Wallet
+    registry: Registry
+    network: Network
+    dataset: Dataset
+    train: LocalTrain
+    prometheus: Prometheus
+    logging: Logging
+
+    def run(self) -> None:
+        from neurons.network import join
+        from neurons.presence import Presence
+        from neurons.server.listening import check_bindable
+        from neurons.server.serve import serve
+        from neurons.server.worker import Worker
+        from utils.lifecycle import run_until_stopped
+        from utils.metrics import serve_metrics
+
+        name = self.neuron.model_name
+        declared = self.neuron.display_name or declared_name(name)
+        if self.neuron.local_train and not self.dataset.path:
+            raise InputError("--neuron.local_train needs text to train on. Give it with --dataset.path.")
+        check_bindable(self.axon)
+        with contextlib.ExitStack() as stack:
+            # Named for the model, so that its scores are still its own when servers start in another order.
+            key_name = "server-" + re.sub(r"[^a-z0-9]+", "-", declared.lower()).strip("-")[:60]
+            hotkey = stack.enter_context(claim_hotkey(self.wallet, key_name))
+            membership = stack.enter_context(join(self.registry, self.network, host=self.axon.ip))
+            metrics = serve_metrics(self.prometheus.ip, self.prometheus.port)
+
+            from neurons.model.loading import load_model
+            from neurons.server.responder import Responder
+            from neurons.server.service import ModelService
+
+            model = load_model(name, self.neuron)
+            responder, precision = Responder(model), model.precision
+            worker = Worker()
+            stack.callback(worker.stop)
+            service = ModelService(declared, responder, worker)
+            if self.neuron.local_train:
+                from neurons.training.local import LocalTrainer
+
+                folder = home() / "servers" / hotkey.address
+                trainer = LocalTrainer(name, self.neuron, self.dataset, self.train, folder)
+                worker.when_idle(trainer.job(model, service.swap))
+            del model, responder  # or these weights would outlive a swap
+            presence = Presence(membership, hotkey)
+            run_until_stopped(serve(service, precision, presence, self.neuron, self.axon, metrics))
+
+
+def declared_name(model: str) -> str:
+    """The name as typed, or a folder's last part: its whole path is nobody else's business."""
+    folder = Path(model).expanduser()
+    return (folder.resolve().name if folder.is_dir() else model)[:256]

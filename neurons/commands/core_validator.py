@@ -1,0 +1,78 @@
+"""core_validator."""
+
+import contextlib
+import os
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from neurons.config.validator import ValidatorSettings
+from neurons.wallet import DEFAULT_HOTKEY, claim_hotkey
+from protocol.errors import InputError, QueryError
+
+if TYPE_CHECKING:
+    from neurons.validator.reference import Reference
+
+
+class CoreValidator(ValidatorSettings):
+    """Score the servers, show the ranked table, and publish weights."""
+
+    def run(self) -> None:
+        from neurons.corpus.supply import Supply
+        from neurons.network import join
+        from neurons.presence import Presence
+        from neurons.validator import scoreboard, table
+        from neurons.validator.examiner import Examiner
+        from neurons.validator.loop import Validator
+        from neurons.validator.metrics import ValidatorMetrics
+        from neurons.validator.saved import state_folder
+        from protocol.dendrite import Dendrite
+        from utils.lifecycle import run_until_stopped
+        from utils.metrics import serve_metrics
+
+        self.check()
+        with contextlib.ExitStack() as stack:
+            hotkey = stack.enter_context(claim_hotkey(self.wallet, DEFAULT_HOTKEY))
+            membership = stack.enter_context(join(self.registry, self.network))
+            metrics = ValidatorMetrics(serve_metrics(self.prometheus.ip, self.prometheus.port))
+            folder = state_folder(hotkey.address)
+            supply = Supply(self.dataset, folder, reuse=self.dataset.reuse or not membership.chartered)
+            stack.callback(supply.close)
+            reference = self._load_reference() if self.neuron.asks("stream") else None
+            board = scoreboard.load(folder, restart=self.neuron.restart)
+            if reference and board.stream.use_reference(self.stream.reference):
+                logger.warning("The reference model has changed, so every peer's bits per byte start again")
+            dendrite = Dendrite(hotkey, network=membership.id, timeout=self.dendrite.timeout)
+            examiner = Examiner(dendrite, reference, self.stream.timeout)
+            viewers = [stack.enter_context(table.display(self.table.columns == "all"))]
+            presence = Presence(membership, hotkey)
+            run_until_stopped(Validator(self, presence, board, supply, examiner, metrics, viewers).run())
+
+    def check(self) -> None:
+        """Refuse now what would otherwise fail at the end of the first step, or look like every peer's fault."""
+        import numpy as np
+
+        from protocol.synapse import Query
+
+        rows, positions = self.dataset.batch_size, self.dataset.block_size
+        try:
+            # The stream has the same limit on rows, so this serves when it alone is asked.
+            Query(np.broadcast_to(0, (rows, positions)), max(1, self.topk[0]), self.topk[1]).check()
+        except QueryError as error:
+            raise InputError(
+                f"no server would accept this batch ({error.detail}). "
+                "Lower --dataset.batch_size, --dataset.block_size or --nucleus.lm_topk."
+            ) from None
+        if path := self.report.path:
+            folder = next(parent for parent in path.absolute().parents if parent.exists())
+            if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise InputError(f"--report.path {path} is not a file that can be written.")
+
+    def _load_reference(self) -> "Reference":
+        from neurons.model.loading import load_model
+        from neurons.validator.reference import Reference
+
+        try:
+            return Reference(load_model(self.stream.reference, self.neuron))
+        except InputError as error:
+            raise InputError(f"--stream.reference: {error}") from error

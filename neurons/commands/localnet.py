@@ -1,0 +1,45 @@
+"""logitnet localnet."""
+
+import math
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from neurons.commands.core_validator import CoreValidator
+from neurons.config.common import Compute
+from utils.settings import to_flags
+
+CORES_FOR_A_TIMEOUT = 2  # the default timeouts suit a server that has this many to itself
+
+
+class Localnet(CoreValidator):
+    """Run one server for each model, and a validator, on loopback.
+
+    It takes every flag of core_validator.
+    """
+
+    positionals: ClassVar = {"MODEL": "models"}
+
+    models: list[str] = Field(default=["gpt2", "distilgpt2", "EleutherAI/pythia-70m"], min_length=1)
+    """Hub names or folders."""
+
+    def run(self) -> int:  # type: ignore[override]
+        from neurons.corpus.corpus import open_corpus
+        from neurons.localnet import cores, run_localnet
+
+        # Mistakes in these would otherwise show only once every model has loaded.
+        self.check()
+        open_corpus(self.dataset)
+        given = self.model_dump(exclude_unset=True, by_alias=True, exclude={"models"})
+        crowding = math.ceil(max(1, CORES_FOR_A_TIMEOUT * len(self.models) / cores()))
+        given["neuron"].setdefault("step_seconds", 0)
+        given["dendrite"].setdefault("timeout", self.dendrite.timeout * crowding)
+        given["stream"].setdefault("timeout", self.stream.timeout * crowding)
+        shared: dict[str, Any] = {
+            "neuron": {key: value for key, value in given["neuron"].items() if key in Compute.model_fields},
+            "wallet": {key: value for key, value in given["wallet"].items() if key != "hotkey"},
+            "registry": {key: value for key, value in given["registry"].items() if key != "port"},
+            "network": given["network"],
+            "logging": given["logging"],
+        }
+        return run_localnet(self.models, to_flags(shared), to_flags(given), verbose=self.logging.debug)

@@ -1,0 +1,51 @@
+"""logitnet wallet new, and logitnet wallet show."""
+
+import json
+from pathlib import Path
+
+from neurons.config.common import JsonFlag, Wallet
+from neurons.wallet import DEFAULT_HOTKEY, hotkey_folder
+from protocol.errors import InputError
+from protocol.identity import Hotkey
+from utils.settings import Command, suggestion
+
+
+class _WalletCommand(Command):
+    wallet: Wallet
+    as_json: JsonFlag = False
+    """Print JSON."""
+
+    def _print(self, paths: list[Path]) -> None:
+        keys = [{"name": path.name, "hotkey": Hotkey.load(path).address, "path": str(path)} for path in paths]
+        if self.as_json:
+            print(json.dumps(keys[0] | {"hotkeys": keys}))
+            return
+        for key in keys:
+            print(f"{key['hotkey']}  {key['name']}")
+        print(f"in {paths[0].parent}")
+
+
+class New(_WalletCommand):
+    """Make a hotkey. A neuron also makes its own on first use."""
+
+    def run(self) -> None:
+        path = hotkey_folder(self.wallet) / (self.wallet.hotkey or DEFAULT_HOTKEY)
+        if path.exists():
+            raise InputError(f"{path} exists, and is kept. Name another with --wallet.hotkey.")
+        Hotkey.generate().save(path)
+        self._print([path])
+
+
+class Show(_WalletCommand):
+    """Show a wallet's hotkeys, or the one that --wallet.hotkey names."""
+
+    def run(self) -> None:
+        folder = hotkey_folder(self.wallet)
+        # btcli keeps a public half, NAMEpub.txt, beside each hotkey.
+        names = [path.name for path in folder.glob("[!.]*") if not path.name.endswith("pub.txt")]
+        if (wanted := self.wallet.hotkey) and wanted not in names:
+            raise InputError(f"there is no hotkey {wanted} in {folder}.{suggestion(wanted, names)}")
+        if not names:
+            raise InputError(f"there is no hotkey in {folder}. Make one with: logitnet wallet new")
+        shown = [wanted] if wanted else sorted(names, key=lambda name: (name != DEFAULT_HOTKEY, name))
+        self._print([folder / name for name in shown])

@@ -1,0 +1,47 @@
+"""The server's own sections."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from neurons.config.common import Compute, Port
+from neurons.config.network import IpAddress
+from utils.settings import Section
+
+FIRST_PORT = 8091
+
+
+class Blacklist(Section):
+    stake: NonNegativeFloat = 0
+    """The least stake that a caller needs."""
+    time: NonNegativeFloat = 0
+    """The least seconds between a caller's queries of one kind."""
+
+
+class ServerNeuron(Compute):
+    model_name: Annotated[str, Field(min_length=1)] = "gpt2"
+    """A Hugging Face hub name, or a folder."""
+    display_name: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """What the server declares as its model. Left out, the name as typed, or a folder's last part."""
+    open: bool = False
+    """Answer callers with no stake, even when listening beyond loopback."""
+    blacklist: Blacklist = Blacklist()
+    local_train: bool = False
+    """While idle, train a copy on --dataset.path, and serve it once its held-out loss is lower."""
+
+
+class Axon(Section):
+    ip: IpAddress = "127.0.0.1"
+    """The address to listen on. Beyond loopback, traffic uses TLS."""
+    port: Port | None = None
+    """The port to listen on. Left out, the first that is free from 8091."""
+    external_ip: IpAddress | None = None
+    """The address to announce, where it is not the one listened on."""
+    external_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port to announce, where it is not the one listened on."""
+    max_queue: PositiveInt = 64
+    """Requests that may wait or run at once. One caller may hold half."""
+    max_streams: PositiveInt = 16
+    """Streams that may be open at once. One caller may hold half."""
+    stream_idle_seconds: PositiveFloat = 20
+    """Close a stream whose caller has been silent for this long."""

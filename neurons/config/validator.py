@@ -1,0 +1,127 @@
+"""The validator's own sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from neurons.config.common import Compute, Logging, Prometheus, UserPath, Wallet
+from neurons.config.dataset import ValidatorDataset
+from neurons.config.network import Network, Registry
+from utils.settings import Command, Section
+
+Rule = Literal["stream", "next"]
+SYNAPSES = ("next", "lm", "stream")
+TopK = Annotated[int, Field(ge=1, le=50_257)]
+
+
+def _synapses(given: object) -> str:
+    text = ",".join(map(str, given)) if isinstance(given, list) else str(given)
+    names = SYNAPSES if text.strip() == "all" else text.replace(",", " ").split()
+    if not names or not set(names) <= set(SYNAPSES):
+        raise ValueError("must be all, or some of next,lm,stream")
+    return ",".join(name for name in SYNAPSES if name in names)
+
+
+class ValidatorNeuron(Compute):
+    rule: Rule = "stream"
+    """What drives rank and weight: exact bits per byte (stream), or the 2022 next-phrase score (next)."""
+    synapses: Annotated[str, BeforeValidator(_synapses)] = ",".join(SYNAPSES)
+    """Which synapses to ask. They must include the rule's."""
+    validation_len: Annotated[int, Field(ge=1, le=256)] = 8
+    """Standard tokens held out at the end of each row."""
+    champion_share: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of the weight that goes to the champion under the stream rule."""
+    step_seconds: NonNegativeFloat = 12
+    """The least time for a step, which spares the corpus. A localnet's default is 0."""
+    epoch_steps: PositiveInt = 5
+    """Publish weights every this many steps, and at exit."""
+    max_steps: PositiveInt | None = None
+    """Exit after this many steps of this run."""
+    restart: bool = False
+    """Start from an empty scoreboard, keeping the old one aside."""
+
+    def asks(self, synapse: str) -> bool:
+        return synapse in self.synapses.split(",")
+
+    @model_validator(mode="after")
+    def _rule_is_asked(self) -> Self:
+        if not self.asks(self.rule):
+            raise ValueError(
+                f"--neuron.synapses {self.synapses} leaves out {self.rule}, which --neuron.rule "
+                f"{self.rule} ranks by. Add it, or change the rule"
+            )
+        return self
+
+
+class Nucleus(Section):
+    topk: PositiveInt = 20
+    """Peers asked in a step."""
+    next_topk: TopK = 4_096
+    """Phrases that TextCausalLMNext lists for a row."""
+    lm_topk: TopK = 512
+    """Tokens that TextCausalLM lists for a position."""
+
+
+class Dendrite(Section):
+    timeout: PositiveFloat = 12
+    """Seconds to wait for a reply. A localnet scales this to the cores that its servers share."""
+
+
+class Stream(Section):
+    rows: Annotated[int, Field(ge=2, le=256)] | None = None
+    """Rows in each peer's challenge. Left out, --dataset.batch_size."""
+    context_bytes: Annotated[int, Field(ge=16, le=8_192)] = 160
+    """About how much text a server reads before it predicts."""
+    span_bytes: Annotated[int, Field(ge=16, le=2_048)] = 160
+    """About how much text is scored in a row."""
+    timeout: PositiveFloat = 60
+    """Seconds for a whole challenge. A localnet scales this too."""
+    reference: str = "EleutherAI/pythia-70m"
+    """The small model that tells how hard each row is."""
+    suspect_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """A peer under this share of the reference's bits has very likely seen the text, and earns nothing."""
+
+
+class Report(Section):
+    path: UserPath | None = None
+    """Write the JSON report here after every step."""
+
+
+class Table(Section):
+    columns: Literal["default", "all"] = "default"
+    """The default columns fit 80 characters."""
+
+
+class ValidatorSettings(Command):
+    """Every section of a validator."""
+
+    neuron: ValidatorNeuron
+    dataset: ValidatorDataset
+    nucleus: Nucleus
+    stream: Stream
+    dendrite: Dendrite
+    table: Table
+    report: Report
+    wallet: Wallet
+    registry: Registry
+    network: Network
+    prometheus: Prometheus
+    logging: Logging
+
+    @property
+    def topk(self) -> tuple[int, int]:
+        """Of TextCausalLMNext and TextCausalLM; 0 for one that is not asked."""
+        asks = self.neuron.asks
+        return self.nucleus.next_topk * asks("next"), self.nucleus.lm_topk * asks("lm")
+
+    @property
+    def losses(self) -> list[str]:
+        """The losses that a step's query yields."""
+        lm = self.neuron.asks("lm")
+        asked = {"nLoss": self.neuron.asks("next"), "nvLoss": self.neuron.asks("next"), "vLoss": lm}
+        return [name for name, yes in (asked | {"sLoss": lm and self.dataset.block_size > 1}).items() if yes]
+
+    @property
+    def stream_rows(self) -> int:
+        """An interval needs two rows."""
+        return self.stream.rows or max(2, self.dataset.batch_size)

@@ -1,0 +1,127 @@
+"""Servers and a validator as child processes that never outlive their parent."""
+
+import collections
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from loguru import logger
+
+from utils.lifecycle import PARENT_VARIABLE
+
+READY = b"Server ready"
+POLL_SECONDS = 0.1
+STOP_SECONDS = 20
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _spawn(program: str, flags: Sequence[str], threads: int, **options: Any) -> "subprocess.Popen[bytes]":
+    # The settings are all in `flags`; left in the environment, one port would go to every child.
+    environment = {
+        k: v for k, v in os.environ.items() if k == "LOGITNET_HOME" or not k.startswith("LOGITNET_")
+    }
+    environment.setdefault("OMP_NUM_THREADS", str(threads))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "neurons.cli", program, *flags],
+        stdin=subprocess.DEVNULL,
+        env=environment | {PARENT_VARIABLE: str(os.getpid())},
+        start_new_session=True,  # Ctrl-C reaches only the parent, which stops them in order
+        **options,
+    )
+
+
+class _Server:
+    """Its log is passed on until it is ready, and after that would only break up the table."""
+
+    def __init__(self, model: str, flags: Sequence[str], threads: int, verbose: bool) -> None:
+        self.model = model
+        self.ready = False
+        self.process = _spawn(
+            "core_server", [f"--neuron.model_name={model}", *flags], threads, stderr=subprocess.PIPE
+        )
+        self._unshown: collections.deque[bytes] = collections.deque(maxlen=20)
+        self._reader = threading.Thread(target=self._read, args=(verbose,), daemon=True)
+        self._reader.start()
+
+    def _read(self, verbose: bool) -> None:
+        assert self.process.stderr
+        seen = b""
+        while chunk := os.read(self.process.stderr.fileno(), 4096):
+            if verbose or not self.ready:
+                _pass_on(chunk)
+            else:
+                self._unshown.append(chunk)
+            seen = seen[-len(READY) :] + chunk
+            self.ready = self.ready or READY in seen
+
+    def report_death(self) -> None:
+        self._reader.join(5)
+        _pass_on(b"".join(self._unshown))
+        logger.error(f"The server for {self.model} {_ending(self.process.returncode)}")
+
+
+def _pass_on(data: bytes) -> None:
+    sys.stderr.buffer.write(data)
+    sys.stderr.buffer.flush()
+
+
+def _ending(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def run_localnet(
+    models: Sequence[str], server_flags: Sequence[str], validator_flags: Sequence[str], *, verbose: bool
+) -> int:
+    servers: list[_Server] = []
+    validator = None
+    try:
+        logger.info(f"Starting {len(models)} server{'s' * (len(models) != 1)} on {cores()} cores")
+        threads = max(1, cores() // len(models))
+        for model in models:
+            servers.append(_Server(model, server_flags, threads, verbose))
+        while not all(server.ready for server in servers):
+            time.sleep(POLL_SECONDS)
+            if dead := _bury(servers):
+                return 2 if dead[0].process.returncode == 2 else 1
+        validator = _spawn("core_validator", validator_flags, threads)
+        while (code := validator.poll()) is None:
+            time.sleep(POLL_SECONDS)
+            if _bury(servers) and not servers:
+                return 1
+        if code not in (0, 2):  # with 2 it has named the mistake itself
+            logger.error(f"The validator {_ending(code)}")
+        return code if code >= 0 else 1
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        _stop([validator] if validator else [])  # first, so that its last weights find the servers there
+        _stop([server.process for server in servers])
+
+
+def _bury(servers: list[_Server]) -> list[_Server]:
+    """Report the servers that have died, and take them off the list."""
+    dead = [server for server in servers if server.process.poll() is not None]
+    for server in dead:
+        server.report_death()
+        servers.remove(server)
+    return dead
+
+
+def _stop(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    for process in processes:
+        try:
+            process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

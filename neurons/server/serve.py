@@ -1,0 +1,60 @@
+"""A server's life: listen, announce, answer until stopped, withdraw."""
+
+import asyncio
+
+from loguru import logger
+from prometheus_client import CollectorRegistry
+
+from neurons.config import server as config
+from neurons.presence import Presence
+from neurons.server import listening
+from neurons.server.metrics import ServerMetrics
+from protocol.admission import Admission, Policy
+from protocol.axon import Axon, Service
+from protocol.endpoint import Endpoint, join_address
+from protocol.tls import Credentials
+
+GRACE_SECONDS = 3
+
+
+async def serve(
+    service: Service,
+    precision: str,
+    presence: Presence,
+    neuron: config.ServerNeuron,
+    settings: config.Axon,
+    registry: CollectorRegistry,
+) -> None:
+    hotkey, membership, private = presence.hotkey, presence.membership, listening.is_private(settings)
+    policy = Policy(
+        open=private or neuron.open,
+        least_stake=neuron.blacklist.stake,
+        least_seconds=neuron.blacklist.time,
+        max_queue=settings.max_queue,
+        max_streams=settings.max_streams,
+        stream_idle_seconds=settings.stream_idle_seconds,
+    )
+    await presence.refresh()
+    admission = Admission(policy, lambda caller: presence.metagraph.stake(caller))
+    metrics = ServerMetrics(registry, admission)
+    metrics.incentive.set_function(
+        lambda: sum(peer.incentive for peer in presence.metagraph.servers if peer.hotkey == hotkey.address)
+    )
+    credentials = None if private else Credentials.generate()
+    axon = Axon(service, hotkey, membership.id, admission, credentials, metrics.observe)
+    port = await listening.listen(axon, settings)
+    try:
+        address = join_address(listening.announced_ip(settings), settings.external_port or port)
+        async with presence.announced(
+            lambda: membership.announce_server(hotkey, service.model, address, axon.certificate)
+        ):
+            terms = ("" if private else ", TLS") + ("" if policy.open else ", staked validators only")
+            logger.info(
+                f"Server ready: model {service.model}, hotkey {hotkey.address}, "
+                f"address {address}, precision {precision}{terms}"
+            )
+            await listening.check_reachable(Endpoint(address, hotkey.address, axon.certificate))
+            await asyncio.Event().wait()
+    finally:
+        await axon.stop(GRACE_SECONDS)
+        logger.info("Server stopped")

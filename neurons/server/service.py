@@ -1,0 +1,67 @@
+"""The axon's service: each call becomes a job for the worker."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from neurons.model.language_model import Job, LanguageModel
+from neurons.server.responder import Responder
+from neurons.server.stream import Stream
+from neurons.server.worker import URGENT, Worker, once
+from protocol.synapse import Query, Reply
+
+
+class ModelService:
+    def __init__(self, model: str, responder: Responder, worker: Worker) -> None:
+        self.model = model
+        self.vocabulary = responder.vocabulary
+        self._responder = responder
+        self._worker = worker
+
+    def swap(self, model: LanguageModel) -> None:
+        """Serve other weights from now on. Work that has begun keeps those it began with."""
+        responder = Responder(model)
+        responder.budget = self._responder.budget
+        self._responder = responder
+
+    async def forward(self, query: Query, stake: float) -> Reply:
+        return await self._worker.run(self._responder.forward(query), stake)
+
+    def stream(self, contexts: Sequence[str], stake: float) -> "_Predictor":
+        return _Predictor(self._responder.open_stream(contexts), self._worker, stake)
+
+
+class _Predictor:
+    _stream: Stream
+
+    def __init__(self, opening: Job[Stream], worker: Worker, stake: float) -> None:
+        self._opening = opening
+        self._worker = worker
+        self._stake = stake
+
+    async def start(self) -> NDArray[np.float16]:
+        def job() -> Job[NDArray[np.float16]]:
+            self._stream = yield from self._opening
+            return self._stream.buckets()
+
+        return await self._worker.run(job(), self._stake)
+
+    async def within(self, buckets: NDArray[np.int64]) -> NDArray[np.float16]:
+        return await self._worker.run(once(lambda: self._stream.within(buckets)), self._stake)
+
+    async def advance(self, tokens: NDArray[np.int64], keep: NDArray[np.bool_]) -> NDArray[np.float16]:
+        def step() -> NDArray[np.float16]:
+            self._stream.advance(tokens, keep)
+            return self._stream.buckets()
+
+        return await self._worker.run(once(step), self._stake)
+
+    def close(self) -> None:
+        def free() -> None:
+            self._opening.close()
+            if hasattr(self, "_stream"):
+                self._stream.close()
+
+        # On the worker, which may be in the middle of this stream's slice.
+        self._worker.submit(once(free), URGENT)

@@ -1,0 +1,60 @@
+"""The validator's metrics. Labels come from fixed lists, and from the UIDs of the leading peers."""
+
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from neurons.validator.outcome import Outcome
+from neurons.validator.report import Report
+from neurons.validator.scoring import LOSSES
+from utils.metrics import LATENCY_BUCKETS
+
+MAX_PEER_SERIES = 256
+
+
+class ValidatorMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def gauge(name: str, description: str, *labels: str) -> Gauge:
+            return Gauge(f"logitnet_validator_{name}", description, labels, registry=registry)
+
+        self._queries = Counter(
+            "logitnet_validator_queries", "Queries sent.", ["synapse", "outcome"], registry=registry
+        )
+        self._seconds = Histogram(
+            "logitnet_validator_query_seconds",
+            "Time that a peer took to answer.",
+            ["synapse"],
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self.in_flight = gauge("queue", "Peers of this step that have not finished.")
+        self._step = gauge("step", "Steps taken, across restarts.")
+        self._text = gauge("unsent_text_bytes", "Text left in this epoch.")
+        self._weight = gauge("weight", "A peer's weight.", "uid")
+        self._bpb = gauge("code_length", "A peer's running bits per byte.", "uid")
+        self._loss = gauge("loss", "A peer's running loss in nats.", "uid", "loss")
+
+    def count(self, outcomes: Iterable[Outcome], forward_synapses: list[str]) -> None:
+        for outcome in outcomes:
+            for synapse, score, failure in [
+                *((name, outcome.forward, outcome.forward_failure) for name in forward_synapses),
+                ("TextCausalLMStream", outcome.stream, outcome.stream_failure),
+            ]:
+                if failure:
+                    self._queries.labels(synapse, failure.kind).inc()
+                elif score:
+                    self._queries.labels(synapse, "ok").inc()
+                    self._seconds.labels(synapse).observe(score.seconds)
+
+    def show(self, report: Report) -> None:
+        self._step.set(report["step"])
+        self._text.set(report["corpus"]["bytes_left"])
+        for gauge in (self._weight, self._bpb, self._loss):
+            gauge.clear()
+        for peer in report["peers"][:MAX_PEER_SERIES]:
+            self._weight.labels(peer["uid"]).set(peer["weight"])
+            if peer["bpb"] is not None:
+                self._bpb.labels(peer["uid"]).set(peer["bpb"])
+            for name in LOSSES:
+                if peer[name] is not None:
+                    self._loss.labels(peer["uid"], name).set(peer[name])

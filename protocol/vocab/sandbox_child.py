@@ -1,0 +1,62 @@
+"""The process that runs a stranger's tokenizer.json, under caps on memory and CPU time.
+
+Standard input gives the file's size on a line, the file, and then a JSON list of [context, span] rows
+on each line. Each line is answered with the rows' hints, flattened: [token, start, end, token, …].
+"""
+
+import contextlib
+import itertools
+import json
+import resource
+import signal
+import sys
+
+import tokenizers
+
+MEMORY_BYTES = 2 << 30
+LOAD_SECONDS, LOAD_SECONDS_A_BYTE = 1.0, 1e-7
+ENCODE_SECONDS, ENCODE_SECONDS_A_BYTE = 0.2, 1e-5
+
+
+def hints(tokenizer: tokenizers.Tokenizer, context: str, span: str) -> list[int]:
+    """The span alone would go wrong with SentencePiece, so tokenise it with its context and take the tail."""
+    encoding = tokenizer.encode(context + span, add_special_tokens=False)
+    sizes = (len(char.encode()) for char in context + span)
+    edges = list(itertools.accumulate(sizes, initial=-len(context.encode())))
+    tail = [
+        (token, edges[start], edges[end])
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+        if edges[end] > 0
+    ]
+    if len(tail) > 2 * edges[-1] + 8:
+        sys.exit("far more tokens than bytes")
+    return list(itertools.chain.from_iterable(tail))
+
+
+def allow(seconds: float) -> None:
+    """CPU time, not clock time: a busy machine is not the tokenizer's fault. The signal kills."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def main() -> None:
+    for limit, most in (
+        (resource.RLIMIT_AS, MEMORY_BYTES),
+        (resource.RLIMIT_FSIZE, 0),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with contextlib.suppress(ValueError, OSError):  # macOS has no cap on address space
+            resource.setrlimit(limit, (most, most))
+    source = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+    allow(LOAD_SECONDS + LOAD_SECONDS_A_BYTE * len(source))
+    tokenizer = tokenizers.Tokenizer.from_buffer(source)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.post_processor = None  # it would trim spaces off the offsets
+    tokenizer.encode_special_tokens = True
+    for line in sys.stdin.buffer:
+        allow(ENCODE_SECONDS + ENCODE_SECONDS_A_BYTE * len(line))
+        print(json.dumps([hints(tokenizer, *row) for row in json.loads(line)]), flush=True)
+
+
+if __name__ == "__main__":
+    main()

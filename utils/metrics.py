@@ -1,0 +1,25 @@
+"""Serving Prometheus metrics."""
+
+from loguru import logger
+from prometheus_client import CollectorRegistry, disable_created_metrics, start_http_server
+
+from protocol.endpoint import join_address
+from protocol.errors import InputError
+
+LATENCY_BUCKETS = (0.01, 0.05, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
+
+
+def serve_metrics(ip: str, port: int | None) -> CollectorRegistry:
+    """A registry for this process's metrics, served from a daemon thread if there is a port."""
+    disable_created_metrics()
+    registry = CollectorRegistry()
+    if port is not None:
+        try:
+            server, _ = start_http_server(port, ip, registry)
+        except OSError as error:
+            raise InputError(
+                f"cannot serve metrics on {join_address(ip, port)}: {error.strerror}. "
+                "Choose another with --prometheus.port."
+            ) from error
+        logger.info(f"Metrics at http://{join_address(ip, server.server_port)}/metrics")
+    return registry
