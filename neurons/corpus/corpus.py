@@ -1,7 +1,6 @@
 """Documents by index, from any mix of sources."""
 
 import bisect
-import os
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
@@ -10,7 +9,7 @@ from neurons.config.dataset import Dataset
 from neurons.corpus import cache
 from neurons.corpus.document import Document
 from neurons.corpus.part import Part
-from neurons.corpus.sources import BUILTIN, FORMATS, Source, find_sources
+from neurons.corpus.sources import BUILTIN, FORMATS, Found, Source, find_sources
 from protocol.errors import InputError
 
 
@@ -23,7 +22,10 @@ class Corpus:
         self._firsts = [0, *accumulate(summary.documents for summary in summaries)]
         self.bytes = sum(summary.size for summary in summaries)
         self.short_documents = sum(summary.short_documents for summary in summaries)
-        self.has_prompts = any(summary.has_prompts for summary in summaries)
+        shorts = (
+            _first_short(source, part) for source, part in parts.items() if part.summary.short_documents
+        )
+        self.first_short = next(shorts, None)  # its file and line
         self.public = BUILTIN in parts
 
     def __len__(self) -> int:
@@ -38,30 +40,43 @@ class Corpus:
         return (part.document(index) for part in self._parts for index in range(part.summary.documents))
 
 
-def open_part(source: Source, settings: Dataset, position: int) -> Part:
-    part = cache.index(source, settings, position)
-    if settings.short_documents == "error" and part.summary.short_documents:
-        raise InputError(
-            f"{os.fsdecode(part.summary.first_short)}: the document is under two tokens "
-            f"({part.summary.short_documents:,} such in this source). "
-            "Remove it, or use --dataset.short_documents skip."
-        )
-    return part
-
-
 def open_corpus(settings: Dataset, *, allow_empty: bool = False) -> Corpus:
     """Index whatever is new. A corpus with no usable document is an InputError unless `allow_empty`."""
     found = find_sources(settings.path)
     parts = {source: open_part(source, settings, at) for at, source in enumerate(found.sources)}
     cache.sweep({part.path for part in parts.values()})
     corpus = Corpus(parts, found.skipped)
-    if len(corpus) == corpus.short_documents and not allow_empty:
-        if len(corpus):
-            why = f"every document is under two tokens ({len(corpus):,} in all)."
-        elif parts:
-            why = "it is empty."
-        else:
-            first = next((f" ({path.name} is {reason})" for path, reason in found.skipped.items()), "")
-            why = f"it has no file to read{first}. Give {FORMATS}."
-        raise InputError(f"no usable text in {' '.join(map(str, settings.path))}: {why}")
+    if not allow_empty:
+        require_usable(settings, found, len(corpus), corpus.short_documents)
     return corpus
+
+
+def open_part(source: Source, settings: Dataset, position: int) -> Part:
+    part = cache.index(source, settings, position)
+    if part.summary.short_documents:
+        refuse_short(settings, _first_short(source, part))
+    return part
+
+
+def refuse_short(settings: Dataset, where: str) -> None:
+    if settings.short_documents == "error":
+        raise InputError(
+            f"{where}: the document is under two tokens. Remove it, or use --dataset.short_documents skip."
+        )
+
+
+def require_usable(settings: Dataset, found: Found, documents: int, short: int) -> None:
+    if documents > short:
+        return
+    if documents:
+        why = f"every document is under two tokens ({documents:,} in all)."
+    elif found.sources:
+        why = "it is empty."
+    else:
+        first = next((f" ({path.name} is {reason})" for path, reason in found.skipped.items()), "")
+        why = f"it has no file to read{first}. Give {FORMATS}."
+    raise InputError(f"no usable text in {' '.join(map(str, settings.path))}: {why}")
+
+
+def _first_short(source: Source, part: Part) -> str:
+    return f"{source.path}, {part.summary.first_short}"

@@ -33,6 +33,9 @@ class Ledger:
     def clear(self) -> None:
         self._database.execute("DELETE FROM sent")
 
+    def is_empty(self) -> bool:
+        return not self._database.execute("SELECT 1 FROM sent LIMIT 1").fetchone()
+
     def mark(self, text: Text, start: int, end: int) -> None:
         count = -(-(end - start) // MAX_PIECE_BYTES)
         for first, last in pairwise(start + (end - start) * at // count for at in range(count + 1)):

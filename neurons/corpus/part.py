@@ -5,7 +5,7 @@ import os
 import struct
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,8 +28,7 @@ class Summary(BaseModel):
     documents: int = 0
     size: int = 0
     short_documents: int = 0
-    first_short: bytes = b""
-    has_prompts: bool = False
+    first_short: str = ""  # "line 7"
     digest: str = ""
 
     model_config = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
@@ -64,6 +63,12 @@ class Part:
         at = self.summary.size + ENTRY.size * index
         return ENTRY.unpack(self.read(at, at + ENTRY.size))
 
+    def entries(self) -> Iterator[tuple[int, int, int, int]]:
+        start, step = self.summary.size, ENTRY.size << 15
+        end = start + ENTRY.size * self.summary.documents
+        for at in range(start, end, step):
+            yield from ENTRY.iter_unpack(self.read(at, min(end, at + step)))
+
     def document(self, index: int) -> Document:
         start, end, prompt_chars, is_short = self.entry(index)
         return Document(self.read(start, end).decode(), prompt_chars, bool(is_short))
@@ -85,17 +90,16 @@ def _name(digest: bytes) -> str:
 def write_part(file: BinaryIO, source: Path, documents: Iterable[tuple[Document, str]]) -> None:
     digest = hashlib.sha256()
     count = size = short = 0
-    first_short, has_prompts = "", False
-    with tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=Path(file.name).parent) as entries:
+    first_short = ""
+    with tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=str(Path(file.name).parent)) as entries:
         for document, where in documents:
             data = document.text.encode()
             file.write(data)
             digest.update(data)
             entries.write(ENTRY.pack(size, size + len(data), document.prompt_chars, document.is_short))
             count, size, short = count + 1, size + len(data), short + document.is_short
-            has_prompts |= document.prompt_chars > 0
             if document.is_short and not first_short:
-                first_short = where
+                first_short = where.rpartition(", ")[2]
         entries.seek(0)
         while chunk := entries.read(CHUNK_BYTES):
             file.write(chunk)
@@ -105,8 +109,7 @@ def write_part(file: BinaryIO, source: Path, documents: Iterable[tuple[Document,
         documents=count,
         size=size,
         short_documents=short,
-        first_short=os.fsencode(first_short),
-        has_prompts=has_prompts,
+        first_short=first_short,
         digest=_name(digest.digest()),
     )
     footer = summary.model_dump_json().encode()

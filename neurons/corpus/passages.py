@@ -72,11 +72,16 @@ def walk(plan: Plan, cursors: dict[int, int], parts: Mapping[str, Part], ledger:
         lot, found = grid.lot, None
         while not found and (cursor := cursors.get(lot.number, 0)) < lot.slots:
             cursors[lot.number] = cursor + 1
-            found = _unsent(grid.passage(cursor), ledger, min(MIN_PIECE_BYTES, lot.row_bytes // 2))
+            found = _unsent(grid.passage(cursor), ledger, scrap_bytes(lot.row_bytes))
         if cursors[lot.number] == lot.slots:
             grids.remove(grid)
         if found:
             yield found
+
+
+def scrap_bytes(row_bytes: int) -> int:
+    """Less of a document than this is not worth a row."""
+    return max(1, min(MIN_PIECE_BYTES, row_bytes // 2))
 
 
 def _unsent(passage: Passage | None, ledger: Ledger, least: int) -> Passage | None:
@@ -87,4 +92,4 @@ def _unsent(passage: Passage | None, ledger: Ledger, least: int) -> Passage | No
     if (start, end) != (passage.start, passage.end):
         start, end = passage.document.within(start, end)
     whole = end - start == passage.document.size
-    return Passage(passage.document, start, end) if whole or end - start >= max(1, least) else None
+    return Passage(passage.document, start, end) if whole or end - start >= least else None

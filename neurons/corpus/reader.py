@@ -24,7 +24,7 @@ def read_documents(source: Source, settings: Dataset) -> Iterator[tuple[Document
         from pydoc_data.topics import topics
 
         for text, name in {text: name for name, text in sorted(topics.items())}.items():
-            yield make_document(text.strip()), f"{source.path}[{name!r}]"
+            yield make_document(text.strip()), f"{source.path}, {name}"
     elif source.kind == "text":
         for text, line in read_paragraphs(source.path, settings.encoding):
             yield make_document(text), f"{source.path}, line {line}"

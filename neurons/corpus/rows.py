@@ -15,6 +15,7 @@ from protocol.errors import InputError
 from protocol.vocab.standard import standard_vocabulary
 
 JOINT = b"\n\n"  # not EOS, which a server with another tokenizer could not predict as a phrase
+TOKEN_BYTES = 5  # a little over English's, so that most token rows fit one passage
 AMPLE_TOKEN_BYTES = 8
 
 
@@ -27,6 +28,12 @@ class Order:
     span_rows: int
     context_bytes: int
     span_bytes: int
+
+    @property
+    def passage_bytes(self) -> int:
+        return (
+            self.context_bytes + self.span_bytes if self.span_rows else max(1, TOKEN_BYTES * self.row_tokens)
+        )
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,11 @@
 import glob
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from loguru import logger
 
 from protocol.errors import InputError
 from utils.settings import suggestion
@@ -69,6 +71,12 @@ def find_sources(paths: Sequence[Path], *, missing_ok: bool = False) -> Found:
         for match in matches:
             _add(Path(match), found, seen, named=False)
     return found
+
+
+def warn_of_skipped(skipped: Mapping[Path, str]) -> None:
+    if skipped:
+        path, reason = next(iter(skipped.items()))
+        logger.warning("Files left out of the corpus: {:,}, such as {} ({}).", len(skipped), path, reason)
 
 
 def _add(path: Path, found: Found, seen: set[str], *, named: bool) -> None:

@@ -18,7 +18,6 @@ from neurons.corpus.watch import Watch
 __all__ = ["Batch", "Finished", "Order", "OutOfText", "Row", "Supply", "SupplyStats"]
 
 STATE_FILE = "supply.sqlite"
-TOKEN_BYTES = 5  # a little over English's, so that most token rows fit one passage
 
 
 class OutOfText(Exception):
@@ -101,7 +100,7 @@ class Supply:
         if (order, plan) != self._unfilled and (batch := self._attempt(order, plan, self._cursors)):
             return batch
         self._unfilled = (order, plan)
-        if any(self._cursors.values()) or any(lot.unsent < 1 for lot in plan.lots):
+        if not self._state.ledger.is_empty():
             if plan.epoch == last:
                 raise Finished(f"all {last} of --dataset.max_epochs are over")
             plan = self._reconciled(replace(plan, epoch=plan.epoch + 1, lots_made=0, lots=()))
@@ -147,9 +146,9 @@ def _cut_for(order: Order, plan: Plan, cursors: dict[int, int]) -> tuple[Plan, d
     for lot in plan.lots:
         cursor, sizes = cursors.get(lot.number, 0), (lot.row_bytes, lot.span_bytes)
         if order.span_rows:
-            wanted = (order.context_bytes + order.span_bytes, order.span_bytes)
+            wanted = (order.passage_bytes, order.span_bytes)
         else:  # a step with no spans is no reason to cut again
-            wanted = sizes if lot.span_bytes else (max(1, TOKEN_BYTES * order.row_tokens), 0)
+            wanted = sizes if lot.span_bytes else (order.passage_bytes, 0)
         lots.append(lot if wanted == sizes else recut(lot, cursor, *wanted))
         kept[lot.number] = cursor if wanted == sizes else 0
     return replace(plan, lots=tuple(lots)), kept

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from loguru import logger
+
 from protocol.errors import InputError
 from protocol.synapse import Vocabulary
 from protocol.vocab.standard import standard_vocabulary
@@ -84,4 +86,6 @@ def codec_for(source: Path, named: str | None) -> Codec:
         raise InputError(f"{error} {advice}") from error
     if codec.digest != digest:
         raise InputError(f"the vocabulary of {name} has changed. {advice}")
+    if named:
+        logger.info("{} is decoded with {}, which wrote it, and not with {}.", source, name, named)
     return codec

@@ -7,7 +7,7 @@ from loguru import logger
 from neurons.config.dataset import Dataset
 from neurons.corpus import cache
 from neurons.corpus.corpus import Corpus, open_corpus, open_part
-from neurons.corpus.sources import Source, find_sources
+from neurons.corpus.sources import Source, find_sources, warn_of_skipped
 from protocol.errors import InputError
 
 QUICK_SECONDS = 0.25
@@ -23,9 +23,7 @@ class Watch:
         self._stamps: dict[Source, str] = {}
         self._due = 0.0
         self._problem = ""
-        if skipped := self.corpus.skipped:
-            path, reason = next(iter(skipped.items()))
-            logger.warning("Files left out of the corpus: {:,}, such as {} ({}).", len(skipped), path, reason)
+        warn_of_skipped(self.corpus.skipped)
 
     def forget(self) -> None:
         """Open every part again at the next look."""

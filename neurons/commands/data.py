@@ -1,0 +1,140 @@
+"""`logitnet data inspect` and `logitnet data prepare`."""
+
+import json
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from neurons.config.common import JsonFlag, Logging, UserPath
+from neurons.config.dataset import Dataset, TokenEncoding, ValidatorDataset
+from neurons.config.validator import Nucleus, Stream, ValidatorNeuron
+from protocol.errors import InputError
+from utils.log import printable
+from utils.settings import Command
+
+MAX_LISTED_FILES = 10
+
+
+class Inspect(Command):
+    """Show what a corpus holds, and how long it will last a validator.
+
+    It takes the validator's flags for the size of a step.
+    """
+
+    positionals: ClassVar[dict[str, str]] = {"PATH": "dataset.path"}
+
+    dataset: ValidatorDataset
+    neuron: ValidatorNeuron
+    nucleus: Nucleus
+    stream: Stream
+    logging: Logging
+    as_json: JsonFlag = False
+    """Print the report as JSON."""
+
+    def run(self) -> None:
+        report = self._report()
+        print(json.dumps(report, indent=1) if self.as_json else "\n".join(map(printable, _lines(report))))
+
+    def _report(self) -> dict[str, Any]:
+        from neurons.corpus import survey
+        from neurons.corpus.corpus import open_corpus
+        from neurons.corpus.rows import Order
+        from neurons.corpus.tokens import codec_for, load_codec
+
+        corpus = open_corpus(self.dataset)
+        named, standard = self.dataset.tokenizer, load_codec(None)
+        codec = load_codec(named) if named else codec_for(next(iter(corpus.parts)).path, None)
+        count, sizes = survey.count_tokens(corpus, codec), survey.document_sizes(corpus)
+        standard_count = count if codec.digest == standard.digest else survey.count_tokens(corpus, standard)
+
+        def steps(peers: int) -> int:
+            order = Order(
+                token_rows=self.dataset.batch_size * (self.neuron.asks("next") or self.neuron.asks("lm")),
+                row_tokens=self.dataset.block_size + self.neuron.validation_len,
+                span_rows=peers * (self.stream.rows or self.dataset.batch_size) * self.neuron.asks("stream"),
+                context_bytes=self.stream.context_bytes,
+                span_bytes=self.stream.span_bytes,
+            )
+            return survey.count_steps(sizes, order, corpus.bytes / standard_count.tokens)
+
+        topk = self.nucleus.topk
+        return {
+            "format": 1,
+            "sources": len(corpus.parts),
+            "documents": len(corpus),
+            "bytes": corpus.bytes,
+            "tokens": count.tokens,
+            "tokens_exact": count.exact,
+            "tokenizer": codec.name,
+            "document_bytes": survey.spread(sizes),
+            "skipped": corpus.short_documents,
+            "first_skipped": corpus.first_short,
+            "skipped_files": [{"path": str(path), "reason": why} for path, why in corpus.skipped.items()],
+            "steps": steps(topk),
+            "steps_by_peers": {peers: steps(peers) for peers in sorted({1, min(5, topk), topk})},
+        }
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    files, about = report["skipped_files"], "" if report["tokens_exact"] else "about "
+    skipped = [f"{file['path']}: {file['reason']}" for file in files[:MAX_LISTED_FILES]]
+    if len(files) > MAX_LISTED_FILES:
+        skipped.append(f"and {_many(len(files) - MAX_LISTED_FILES, 'more file')}; --json lists them")
+    if short := report["skipped"]:
+        skipped.insert(0, f"{_many(short, 'document')} under two tokens, first at {report['first_skipped']}")
+    sections = {
+        "Documents": [f"{report['documents']:,} in {_many(report['sources'], 'source')}"],
+        "Bytes": [f"{report['bytes']:,}"],
+        "Tokens": [f"{about}{report['tokens']:,} ({report['tokenizer']})"],
+        "Lengths": [
+            ", ".join(f"{name} {size:,}" for name, size in report["document_bytes"].items()) + " bytes"
+        ],
+        "Skipped": skipped or ["nothing"],
+        "Lasts": [
+            f"{'about' if steps else 'under'} {_many(steps or 1, 'validator step')} with {_many(peers, 'peer')}"
+            for peers, steps in report["steps_by_peers"].items()
+        ],
+    }
+    return [
+        f"{'' if at else name:<11}{line}" for name, lines in sections.items() for at, line in enumerate(lines)
+    ]
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Prepare(Command):
+    """Tokenise a corpus into MDS shards.
+
+    --dataset.tokenizer chooses the tokenizer, which is recorded beside the shards.
+    """
+
+    positionals: ClassVar[dict[str, str]] = {"SRC": "dataset.path", "OUT": "output"}
+
+    dataset: Dataset
+    logging: Logging
+    output: UserPath
+    """A new or empty folder for the shards."""
+    encoding: TokenEncoding = "uint32"
+    """The integers that hold the ids. uint16 halves the size, for up to 65,536 tokens."""
+    as_json: JsonFlag = False
+    """Print the summary as JSON."""
+
+    def run(self) -> None:
+        from neurons.corpus.prepare import prepare
+
+        if not self.dataset.path:
+            raise InputError("SRC is required.")
+        try:
+            done = prepare(self.dataset, self.output, self.encoding)
+        except KeyboardInterrupt:
+            raise InterruptedError(
+                f"stopped before the end, so nothing was written to {self.output}."
+            ) from None
+        if self.as_json:
+            print(json.dumps({"format": 1} | asdict(done), indent=1))
+            return
+        short = f" ({done.short_documents:,} under two tokens)" if done.short_documents else ""
+        what = f"{_many(done.documents, 'document')}{short} and {done.tokens:,} tokens of {done.tokenizer}"
+        shards = f"{_many(done.shards, 'shard')}, {done.shard_bytes:,} bytes as {done.encoding}"
+        print(printable(f"Wrote {what} to {self.output}: {shards}."))

@@ -1,0 +1,136 @@
+"""Tokenise any corpus into MDS."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from loguru import logger
+from rich.console import Console
+from rich.progress import Progress
+
+from neurons.config.dataset import Dataset
+from neurons.corpus.corpus import refuse_short, require_usable
+from neurons.corpus.document import Document
+from neurons.corpus.formats.mds_writer import MdsWriter
+from neurons.corpus.reader import read_documents
+from neurons.corpus.sources import MDS_INDEX, find_sources, warn_of_skipped
+from neurons.corpus.tokens import NOTE, Codec, load_codec, note
+from protocol.errors import InputError
+from protocol.storage import write_atomic
+
+UNFINISHED = ".unfinished"
+LOG_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Prepared:
+    documents: int
+    short_documents: int
+    tokens: int
+    shards: int
+    shard_bytes: int
+    tokenizer: str
+    encoding: str
+
+
+def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
+    found = find_sources(settings.path)
+    codec = load_codec(settings.tokenizer)
+    if len(codec.tokens) > (room := int(np.iinfo(encoding).max) + 1):
+        raise InputError(
+            f"--encoding {encoding} holds {room:,} ids, and the vocabulary of {codec.name} has "
+            f"{len(codec.tokens):,}. Use uint32."
+        )
+
+    def documents() -> Iterator[tuple[Document, str]]:
+        return (item for source in found.sources for item in read_documents(source, settings))
+
+    with _claimed(output):
+        # Reading is far quicker than tokenising, so a first pass finds a broken line early.
+        count = short = chars = tokens = altered = 0
+        prompts = False
+        for document, where in documents():
+            if document.is_short:
+                refuse_short(settings, where)
+            count, short, chars = count + 1, short + document.is_short, chars + len(document.text)
+            prompts |= document.prompt_chars > 0
+        require_usable(settings, found, count, short)
+        warn_of_skipped(found.skipped)
+        writer = MdsWriter(output, encoding, prompts=prompts)
+        with _progress(chars) as advance:
+            for document, _ in documents():
+                ids = codec.encode(document.text)
+                writer.add(ids, _prompt_tokens(codec, document, ids))
+                tokens, altered = tokens + len(ids), altered + (codec.text(ids) != document.text)
+                advance(len(document.text))
+        write_atomic(output / NOTE, note(codec))
+        writer.finish()
+    if altered:
+        logger.warning(
+            "{} does not keep all of the text: {:,} documents read back changed.", codec.name, altered
+        )
+    size = sum(shard.raw_data.bytes for shard in writer.shards)
+    return Prepared(count, short, tokens, len(writer.shards), size, codec.name, encoding)
+
+
+def _prompt_tokens(codec: Codec, document: Document, ids: list[int]) -> int:
+    """A token that reaches into the response belongs to the response."""
+    prompt = codec.encode(document.text[: document.prompt_chars])
+    return next(
+        (at for at, pair in enumerate(zip(prompt, ids, strict=False)) if pair[0] != pair[1]), len(prompt)
+    )
+
+
+@contextlib.contextmanager
+def _claimed(output: Path) -> Iterator[None]:
+    """An empty folder, or one that a killed run left. A failure takes away all that was written."""
+    marker, existed = output / UNFINISHED, output.exists()
+    resumable = marker.exists() and not (output / MDS_INDEX).exists()
+    if existed and not resumable and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} already exists. The last argument, OUT, must be a new or empty folder.")
+
+    def clear() -> None:
+        for pattern in (MDS_INDEX, NOTE, "shard.*.mds", ".shard.*.tmp"):
+            for path in output.glob(pattern):
+                path.unlink()
+
+    lock = FileLock(marker, timeout=0)
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another run is writing {output}. Wait for it, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {output}: {error.strerror}.") from error
+    try:
+        clear()
+        yield
+    except BaseException:
+        clear()
+        raise
+    finally:
+        marker.unlink(missing_ok=True)
+        lock.release()
+        if not existed and not any(output.iterdir()):
+            output.rmdir()
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal; in a log, a line now and then as well."""
+    console, due = Console(stderr=True), time.monotonic() + LOG_SECONDS
+    with Progress(console=console) as bar:
+        task = bar.add_task("Tokenising", total=total)
+
+        def advance(amount: int) -> None:
+            nonlocal due
+            bar.advance(task, amount)
+            if not console.is_terminal and time.monotonic() > due:
+                logger.info("Tokenising: {:.0f}%", bar.tasks[0].percentage)
+                due = time.monotonic() + LOG_SECONDS
+
+        yield advance
