@@ -1,0 +1,102 @@
+"""A run's text: which documents train, which are held out, and the rows of each."""
+
+import functools
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from loguru import logger
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from neurons.config.dataset import Dataset
+from neurons.config.train import Learning
+from neurons.corpus.document import Document
+from neurons.model.language_model import Job
+from neurons.model.network import _window as window_of
+from neurons.model.tokenizer import Tokenizer
+from neurons.training import goldfish
+from neurons.training.documents import Documents, has_target
+from neurons.training.rows import Cutter, Rows
+from protocol.errors import InputError
+
+RECORD_TOKENS = 1024
+DOCUMENTS_BETWEEN_PAUSES = 2000
+
+
+@dataclass(frozen=True)
+class Data:
+    training: Rows
+    validation: Rows
+    skipped_documents: int  # those with nothing to predict
+
+
+class Text:
+    """Opening it checks the user's input, and needs no model."""
+
+    def __init__(self, dataset: Dataset, settings: Learning, *, allow_empty: bool = False) -> None:
+        if not dataset.path:
+            raise InputError("there is no text to train on. Give it with --dataset.path.")
+        self._settings = settings
+        self._documents = Documents(dataset, allow_empty=allow_empty)
+        self._validation: Iterable[Document] = ()
+        if settings.validation_path:
+            elsewhere = dataset.model_copy(update={"path": [settings.validation_path]})
+            self._validation = Documents(elsewhere, allow_empty=allow_empty)
+        keys = map(_key, _usable(self._documents))
+        first = next(keys, None)
+        if first is None and not allow_empty:
+            raise InputError("no document in --dataset.path has a response to learn.")
+        if first is not None and settings.validation_split and all(key == first for key in keys):
+            raise InputError(
+                "there is only one document, so none can be held out. Put blank lines between documents, "
+                "or give --train.validation_path."
+            )
+
+    def prepare(self, model: PreTrainedModel, tokenizer: Tokenizer) -> Job[Data]:
+        settings, window = self._settings, window_of(model.config.get_text_config())
+        keys = yield from _keys(self._documents)
+        if settings.validation_split:
+            held = _held_out(keys, settings.validation_split)
+            training = (doc for doc, out in zip(_usable(self._documents), held, strict=True) if not out)
+            validation: Iterable[Document] = (
+                doc for doc, out in zip(_usable(self._documents), held, strict=True) if out
+            )
+        else:
+            training, validation = (doc for doc in _usable(self._documents)), _usable(self._validation)
+            if both := int(np.isin((yield from _keys(self._validation)), keys).sum()):
+                logger.warning(f"{both:,} of the validation documents are in the training text too.")
+        block = min(settings.block_size, window)
+        plain = Cutter(tokenizer, block, min(max(block, RECORD_TOKENS), window))
+        drop = functools.partial(goldfish.dropped, k=settings.goldfish_k, h=settings.goldfish_h)
+        training_rows = yield from replace(plain, drop=drop if settings.goldfish else None).cut(training)
+        rows = yield from plain.cut(validation)
+        if (most := settings.validation_rows) and len(rows) > most:
+            rows = replace(rows, bounds=rows.bounds[np.arange(most) * len(rows) // most])
+        return Data(training_rows, rows, len(self._documents) - len(keys))
+
+
+def _usable(documents: Iterable[Document]) -> Iterator[Document]:
+    return filter(has_target, documents)
+
+
+def _key(document: Document) -> int:
+    return int.from_bytes(hashlib.blake2b(document.text.encode(), digest_size=8).digest())
+
+
+def _keys(documents: Iterable[Document]) -> Job[NDArray[np.uint64]]:
+    keys = array("Q")
+    for document in _usable(documents):
+        keys.append(_key(document))
+        if len(keys) % DOCUMENTS_BETWEEN_PAUSES == 0:
+            yield
+    return np.array(keys, np.uint64)
+
+
+def _held_out(keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
+    """The documents whose text hashes lowest. So copies stay together, whatever the seed and the order."""
+    distinct = np.unique(keys)
+    count = min(max(1, round(share * len(distinct))), len(distinct) - 1)
+    return np.isin(keys, distinct[:count])

@@ -1,0 +1,45 @@
+"""The documents that training and evaluation read: a corpus, in which question files count too."""
+
+from collections.abc import Iterator
+from itertools import chain, takewhile
+
+from neurons.config.dataset import Dataset
+from neurons.corpus.corpus import open_corpus
+from neurons.corpus.document import Document
+from neurons.corpus.sources import find_sources
+from neurons.model.tokenizer import Tokenizer
+from neurons.training.questions import holds_questions, read_questions
+
+
+class Documents:
+    """Can be read any number of times. Questions come last, each as a prompt with its right answer."""
+
+    def __init__(self, settings: Dataset, *, allow_empty: bool = False) -> None:
+        paths = [source.path for source in find_sources(settings.path).sources]
+        quizzes = [path for path in paths if not settings.field and holds_questions(path, settings.encoding)]
+        questions = [question for path in quizzes for question in read_questions(path, settings.encoding)]
+        self._answers = [question.answered(question.answer) for question in questions]
+        if quizzes:
+            settings = settings.model_copy(update={"path": [path for path in paths if path not in quizzes]})
+        only_questions = quizzes and not settings.path
+        self._corpus = (
+            () if only_questions else open_corpus(settings, allow_empty=allow_empty or bool(quizzes))
+        )
+
+    def __len__(self) -> int:
+        return len(self._corpus) + len(self._answers)
+
+    def __iter__(self) -> Iterator[Document]:
+        return chain(self._corpus, self._answers)
+
+
+def encode(document: Document, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The prompt's tokens and the response's, cut from the whole's. One that spans both is a target."""
+    ids = tokenizer.encode(document.text)
+    alone = tokenizer.encode(document.text[: document.prompt_chars]) if document.prompt_chars else []
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, alone, strict=False)))
+    return ids[:shared], ids[shared:]
+
+
+def has_target(document: Document) -> bool:
+    return not document.is_short and bool(document.text[document.prompt_chars :].strip())

@@ -1,0 +1,93 @@
+"""Training inside a server: a copy learns while no query is waiting, and is served only once it is better."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from loguru import logger
+
+from neurons.config.common import Compute
+from neurons.config.dataset import Dataset
+from neurons.config.train import LocalTrain
+from neurons.corpus.epochs import seed_or_secret
+from neurons.model.language_model import Job, LanguageModel
+from neurons.model.loading import load_pretrained
+from neurons.training import checkpoints, resume
+from neurons.training.data import Text
+from neurons.training.errors import TrainingError
+from neurons.training.federation import Federation
+from neurons.training.loop import Progress, Round, Trainer
+from protocol.errors import InputError
+
+DEFAULT_SPLIT = 0.1
+
+
+class LocalTrainer:
+    def __init__(
+        self, name: str, compute: Compute, dataset: Dataset, train: LocalTrain, state_folder: Path
+    ) -> None:
+        if not train.validation_path and not train.validation_split:
+            train = train.model_copy(update={"validation_split": DEFAULT_SPLIT})
+        self._dataset, self._settings = dataset, train
+        self._text = Text(dataset, train)
+        # Loaded now, since the server is not yet answering and no query has to wait for it.
+        self._model, self._tokenizer = load_pretrained(name, compute)
+        self._base = resume.digest(dict(self._model.named_parameters()))
+        # Named for the weights that it began from, so that another model never takes or replaces it.
+        self._path = state_folder / f"trained-{self._base[:16]}.safetensors"
+        self._kept = checkpoints.read_notes(self._path) if self._path.exists() else None
+
+    def job(self, serving: LanguageModel, swap: Callable[[LanguageModel], None]) -> Job[None]:
+        """Yields between pieces of work. Call it once."""
+        model = self._model
+        del self._model  # so that the copy's memory is free when the job ends
+        try:
+            data = yield from self._text.prepare(model, self._tokenizer)
+            settings = self._settings
+            trainer = Trainer(
+                model, data, settings, Federation(), settings.block_size, self._dataset.max_epochs
+            )
+            for better in self._improve(trainer):
+                if better:
+                    swap(serving := serving.with_weights(model))
+                    logger.info(f"Local training: now serving weights with held-out loss {better}")
+                yield
+        except (TrainingError, InputError, OSError) as error:
+            logger.error(f"Local training has stopped, and serving goes on: {error}")
+
+    def _improve(self, trainer: Trainer) -> Iterator[str | None]:
+        """Pauses, and the change in held-out loss whenever the copy has become better than what is served."""
+        best = yield from trainer.validate()
+        if best is None:
+            raise InputError("the held-out text has nothing to predict.")
+        seed = seed_or_secret(self._dataset.seed)
+        run = resume.identify(trainer, self._base)
+        if self._kept:
+            base = {name: weight.detach().clone() for name, weight in trainer.weights.items()}
+            yield None
+            checkpoints.restore(self._path, trainer.weights)
+            loss = yield from trainer.validate()
+            if loss is not None and loss < best:
+                yield f"{loss:.4f}, down from {best:.4f}, kept from an earlier run"
+                best = loss
+                if self._kept["identity"] == run and self._dataset.seed in (None, self._kept["seed"]):
+                    seed, trainer.progress = self._kept["seed"], Progress(**self._kept["progress"])
+                    trainer.progress.round = trainer.progress.step // trainer.plan.period
+            else:
+                logger.info("Local training: the kept weights are no better on this text, so starting afresh")
+                for name, weight in base.items():
+                    trainer.weights[name].detach().copy_(weight)
+            del base
+        for event in trainer.run(seed, validation_every=0):
+            if isinstance(event, Round) and event.round:
+                loss = yield from trainer.validate()
+                if loss is not None and loss < best:
+                    notes = {"identity": run, "seed": seed, "progress": asdict(trainer.progress)}
+                    checkpoints.save(self._path, trainer.weights, notes)
+                    yield None
+                    yield f"{loss:.4f}, down from {best:.4f}, at step {event.step:,}/{trainer.plan.steps:,}"
+                    best = loss
+                else:
+                    logger.info(f"Local training: held-out loss {loss:.4f} is no better than {best:.4f}")
+            yield None
+        logger.info(f"Local training has finished, with held-out loss {best:.4f}")

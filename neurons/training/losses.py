@@ -1,0 +1,72 @@
+"""Rows of tokens become batches, and a batch becomes a loss."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Row:
+    tokens: NDArray[np.uint32]
+    scored: NDArray[np.bool_]  # which tokens are targets; the first has nothing before it and never is
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor  # [rows, width], padded on the right, where a causal model cannot see it
+    labels: Tensor  # [rows, width], IGNORED where there is no target
+
+    @property
+    def targets(self) -> int:
+        return int((self.labels != IGNORED).sum())
+
+
+def batches(rows: Iterable[Row], positions: int) -> Iterator[Batch]:
+    """Group the rows that hold a target into batches of at most so many positions, or of one row."""
+    group: list[Row] = []
+    width = 0
+    for row in rows:
+        if not row.scored[1:].any():
+            continue
+        if group and (len(group) + 1) * max(width, len(row.tokens) - 1) > positions:
+            yield _pad(group, width)
+            group, width = [], 0
+        group.append(row)
+        width = max(width, len(row.tokens) - 1)
+    if group:
+        yield _pad(group, width)
+
+
+def _pad(rows: list[Row], width: int) -> Batch:
+    inputs = np.zeros((len(rows), width), np.int64)
+    labels = np.full_like(inputs, IGNORED)
+    for at, row in enumerate(rows):
+        tokens = row.tokens.astype(np.int64)
+        inputs[at, : len(tokens) - 1] = tokens[:-1]
+        labels[at, : len(tokens) - 1] = np.where(row.scored[1:], tokens[1:], IGNORED)
+    return Batch(torch.from_numpy(inputs), torch.from_numpy(labels))
+
+
+def total_loss(model: PreTrainedModel, batch: Batch, *, half: bool = False) -> Tensor:
+    """Nats, summed over the batch's targets."""
+    inputs, labels = batch.inputs.to(model.device), batch.labels.to(model.device)
+    scored = labels != IGNORED
+    # The output layer is half of a small model's work, so it is shown only the positions with a target.
+    # A hook, and not a call of our own, keeps whatever the model does to its logits afterwards.
+    head = model.get_output_embeddings()
+    with (
+        head.register_forward_pre_hook(lambda _, hidden: hidden[0][scored][None]),
+        torch.autocast(model.device.type, torch.bfloat16, enabled=half),
+    ):
+        logits = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False).logits
+    # Some models use the layer's weights without calling it, and so give every position.
+    logits = logits[scored] if logits.shape[:2] == scored.shape else logits.squeeze(0)
+    return functional.cross_entropy(logits.float(), labels[scored], reduction="sum")

@@ -1,0 +1,75 @@
+"""Multiple-choice accuracy: a model picks the choice with the highest mean token log-probability."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from loguru import logger
+
+from neurons.model.language_model import LanguageModel
+from neurons.training.bits import response_losses
+from neurons.training.pace import Pace
+from neurons.training.questions import Question
+from protocol.errors import InputError
+
+Z_95 = 1.959964
+QUESTIONS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Attempt:
+    question: Question
+    scores: list[float]  # mean log-probability a token, for each choice
+
+    @property
+    def chosen(self) -> int:
+        return self.scores.index(max(self.scores))
+
+    def report(self) -> dict[str, object]:
+        question = self.question
+        return {
+            "subject": question.subject,
+            "answer": question.answer,
+            "chosen": self.chosen,
+            "scores": self.scores,
+        }
+
+
+@dataclass(frozen=True)
+class Tally:
+    questions: int
+    correct: int
+    accuracy: float
+    interval: tuple[float, float]
+    baseline: float  # the accuracy of always giving the commonest answer
+
+
+def attempts(model: LanguageModel, questions: Sequence[Question]) -> Iterator[Attempt]:
+    pace = Pace(0, len(questions))
+    for start in range(0, len(questions), QUESTIONS_AT_ONCE):
+        group = questions[start : start + QUESTIONS_AT_ONCE]
+        answers = [question.answered(at) for question in group for at in range(len(question.choices))]
+        losses = iter(response_losses(model, answers))
+        for question in group:
+            rows = [next(losses) for _ in question.choices]
+            if not all(map(len, rows)):
+                raise InputError(
+                    f"the model's tokenizer has no token for a choice of {question.text[:60]!r}."
+                )
+            yield Attempt(question, [-float(row.mean()) for row in rows])
+        if left := pace.due(done := start + len(group)):
+            logger.info(f"Question {done:,}/{len(questions):,}, {left}")
+
+
+def tally(made: Sequence[Attempt]) -> Tally:
+    correct = sum(attempt.chosen == attempt.question.answer for attempt in made)
+    commonest = max(Counter(attempt.question.answer for attempt in made).values())
+    return Tally(len(made), correct, correct / len(made), wilson(correct, len(made)), commonest / len(made))
+
+
+def wilson(correct: int, total: int) -> tuple[float, float]:
+    """A 95% interval for a proportion, which stays sound for few questions and near 0 or 1."""
+    centre = correct + Z_95**2 / 2
+    spread = Z_95 * math.sqrt(correct * (total - correct) / total + Z_95**2 / 4)
+    return max(0.0, (centre - spread) / (total + Z_95**2)), min(1.0, (centre + spread) / (total + Z_95**2))

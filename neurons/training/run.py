@@ -1,0 +1,187 @@
+"""`logitnet train`: drive the loop, log it, checkpoint it, and write the model."""
+
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from loguru import logger
+
+from neurons.config.dataset import Dataset
+from neurons.config.train import Train, TrainNeuron
+from neurons.corpus.epochs import seed_or_secret
+from neurons.model.language_model import finish
+from neurons.model.loading import load_pretrained
+from neurons.training import checkpoints, resume
+from neurons.training.data import Text
+from neurons.training.errors import TrainingError
+from neurons.training.federation import Federation
+from neurons.training.loop import Progress, Round, Step, Trainer
+from neurons.training.output import Output, claim
+from neurons.training.pace import Pace
+
+
+@dataclass(frozen=True)
+class Summary:
+    output: str
+    finished: bool
+    steps: int
+    rounds: int
+    skipped_steps: int
+    skipped_documents: int
+    loss: float | None  # of the last step
+    validation_before: float | None
+    validation_after: float | None
+
+
+def train(neuron: TrainNeuron, dataset: Dataset, settings: Train, folder: Path, group: Federation) -> Summary:
+    text = Text(dataset, settings, allow_empty=group.size > 1)
+    model, tokenizer = load_pretrained(neuron.model_name, neuron)
+    with claim(folder) as output:
+        data = finish(text.prepare(model, tokenizer))
+        half = neuron.autocast or neuron.precision == "bfloat16"
+        positions = settings.batch_size * settings.block_size
+        trainer = Trainer(model, data, settings, group, positions, dataset.max_epochs, half=half)
+        run = Run(trainer, settings, output, dataset.seed)
+        finished = run.drive()
+        if finished:
+            output.export(model, tokenizer)
+    progress = trainer.progress
+    counts = progress.step, progress.round, progress.skipped, data.skipped_documents
+    return Summary(str(folder), finished, *counts, **run.losses)
+
+
+class Run:
+    """Alone it checkpoints after steps; in a federation after rounds, when all have the same weights."""
+
+    def __init__(self, trainer: Trainer, settings: Train, output: Output, seed: int | None) -> None:
+        self.trainer, self.settings, self.output = trainer, settings, output
+        self.alone = trainer.federation.size == 1
+        self.who = "" if self.alone else f"Participant {trainer.federation.rank}: "
+        self.identity = resume.identify(trainer, resume.digest(trainer.weights))
+        plan = trainer.plan
+        shared = {
+            "MODEL": self.identity["MODEL"],
+            "--train.round_iterations": settings.round_iterations,
+            "--train.epochs or --train.steps": plan.length,
+        }
+        resume.agree(trainer.federation, shared)
+        self.seed = seed_or_secret(seed)
+        self.losses: dict[str, float | None] = dict.fromkeys(
+            ["loss", "validation_before", "validation_after"]
+        )
+        self.log_size = self.saved_clock = 0
+        self._describe()
+        path = None
+        if found := resume.find_checkpoint(output, trainer, self.identity, seed):
+            path, notes = found
+            checkpoints.restore(path, trainer.state())
+            self.seed, self.losses = notes["seed"], notes["losses"]
+            self.log_size, self.saved_clock = notes["log_size"], notes["clock"]
+            progress = trainer.progress = Progress(**notes["progress"])
+            # The length may have grown since, and then a short last round is not over after all.
+            if self.alone:
+                progress.round = (progress.step - 1) // plan.period
+            elif self.saved_clock < plan.length:
+                progress.round = self.saved_clock // plan.period
+            logger.info(f"{self.who}Resuming after step {progress.step:,}, round {progress.round:,}")
+        output.keep_only(path)
+        output.rewind_log(self.log_size)
+
+    def drive(self) -> bool:
+        """False if the user stopped the run before its end."""
+        trainer, every = self.trainer, self.settings.validation_every
+        pace = Pace(trainer.progress.step, trainer.plan.steps)
+        with _stop_requests(self.alone) as stop:
+            for event in trainer.run(self.seed + trainer.federation.rank, 1 if every is None else every):
+                if isinstance(event, Step):
+                    self._after_step(event, pace)
+                elif isinstance(event, Round):
+                    self._after_round(event)
+                if stop.is_set():
+                    self._save(trainer.progress.step)
+                    return False
+        return True
+
+    def _describe(self) -> None:
+        data, plan = self.trainer.data, self.trainer.plan
+        logger.info(
+            f"{self.who}Documents: {data.training.documents:,} to train on "
+            f"({len(data.training.entries):,} tokens), {data.validation.documents:,} held out, "
+            f"{data.skipped_documents:,} with nothing to predict. "
+            f"Steps: {plan.steps:,}, at {plan.epoch_steps:,} an epoch. Rounds: {plan.rounds:,}."
+        )
+        if not plan.steps:
+            logger.warning(f"{self.who}No text to train on, so taking the others' average each round.")
+
+    def _after_step(self, step: Step, pace: Pace) -> None:
+        plan, every = self.trainer.plan, self.settings.checkpoint_every
+        self.log_size = self.output.log({"event": "step", **asdict(step)})
+        self.losses["loss"] = step.loss
+        if step.skipped:
+            logger.warning(f"{self.who}Step {step.step:,} is skipped: its loss or gradient is not finite")
+        elif step.loss is not None and (left := pace.due(step.step)):
+            place = f"Step {step.step:,}/{plan.steps:,}, epoch {step.epoch:.2f}"
+            logger.info(f"{self.who}{place}: loss {step.loss:.4f}, {left}")
+        periodic = step.step % plan.epoch_steps == 0 or (every and step.step % every == 0)
+        if self.alone and (periodic or step.step == plan.steps):
+            self._save(step.step)
+
+    def _after_round(self, event: Round) -> None:
+        plan, loss = self.trainer.plan, event.validation_loss
+        if loss is not None:
+            if not math.isfinite(loss):
+                raise TrainingError(
+                    f"the validation loss is not finite after {event.step:,} steps. "
+                    "Check the model's weights, or lower --train.learning_rate."
+                )
+            self.losses["validation_after" if event.round else "validation_before"] = loss
+            when = f"Round {event.round:,}/{plan.rounds:,}" if event.round else "Before training"
+            logger.info(f"{self.who}{when}: validation loss {loss:.4f}")
+        size = self.output.log({"event": "round", **asdict(event)})
+        if not self.alone and event.round:
+            self.log_size = size
+            self._save(min(event.round * plan.period, plan.length))
+
+    def _save(self, clock: int) -> None:
+        if clock == self.saved_clock:
+            return
+        progress = self.trainer.progress
+        notes = {
+            "clock": clock,
+            "progress": asdict(progress),
+            "identity": self.identity,
+            "seed": self.seed,
+            "losses": self.losses,
+            "log_size": self.log_size,
+        }
+        path = self.output.save(f"step-{clock}", self.trainer.state(), notes)
+        self.trainer.federation.gather([clock])  # the one before is needed until all have this one
+        self.output.keep_only(path)
+        self.saved_clock = clock
+
+
+@contextmanager
+def _stop_requests(alone: bool) -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM waits for a checkpoint, which only a lone run can write at any time."""
+    stop = threading.Event()
+
+    def ask(*_: object) -> None:
+        if not alone:
+            raise TrainingError(
+                "told to stop, by you or because another participant has stopped. "
+                "Start every participant again with the same command to resume from the last round."
+            )
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    before = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
