@@ -11,8 +11,10 @@ from loguru import logger
 from numpy.typing import NDArray
 from torch import Tensor
 
+from neurons.model.layers import linear_layers
 from neurons.model.network import Batch, Network
 from neurons.model.tokenizer import Tokenizer
+from neurons.model.tuning import Choices, apply
 
 T = TypeVar("T")
 # Work that pauses between slices, so that its runner can do something else, or close it.
@@ -39,16 +41,20 @@ class _Window:
 
 
 class LanguageModel:
-    def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
+    def __init__(self, network: Network, tokenizer: Tokenizer, choices: Choices) -> None:
+        self.choices = choices
         self.network = network
         self.tokenizer = tokenizer
         self.window = network.window
         self.device = network.device
-        self.precision = "float32"
+        dtype = str(network.model.dtype).removeprefix("torch.")
+        self.precision = choices.precision if choices.kernels else dtype
 
     def with_weights(self, model: Any) -> "LanguageModel":
         """A tuned copy of a plain transformers model, which is left as it is."""
-        return LanguageModel(Network(copy.deepcopy(model).to(self.device), self.network.size), self.tokenizer)
+        network = Network(copy.deepcopy(model).to(self.device), self.network.size)
+        apply(network, linear_layers(network), self.choices)
+        return LanguageModel(network, self.tokenizer, self.choices)
 
     def begin(self, ids: Sequence[int]) -> list[int]:
         """`ids` as the model expects them: after its BOS, and never empty."""

@@ -1,14 +1,24 @@
 """From a hub name or a folder to a tokenizer, a plain model for training, or a tuned one for inference."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+from loguru import logger
+from transformers import AutoModelForCausalLM
 
 from neurons.config.common import Compute
+from neurons.model.choice_cache import choice_file, read_choices, write_choices
 from neurons.model.language_model import LanguageModel
+from neurons.model.layers import Layer, linear_layers
 from neurons.model.network import Network
+from neurons.model.probe import TEXT
 from neurons.model.sources import read_config, read_tokenizer, read_weights
 from neurons.model.tokenizer import Tokenizer
+from neurons.model.tuning import LOSS_BUDGET, Choices, apply, choose, worth_measuring
 from protocol.errors import InputError
 
 
@@ -24,8 +34,65 @@ def load_pretrained(name: str, compute: Compute) -> tuple[Any, Tokenizer]:
 
 
 def load_model(name: str, compute: Compute) -> LanguageModel:
-    model, tokenizer = load_pretrained(name, compute)
-    return LanguageModel(Network(model, len(tokenizer.tokens)), tokenizer)
+    """A model for inference, with the speed-ups that suit it and this machine."""
+    device = pick_device(compute.device)
+    precision = "half" if compute.autocast and compute.precision == "auto" else compute.precision
+    with _without_garbage_collection():
+        if device.type == "cuda" and (options := _too_large(name, compute, device)):
+            logger.warning(f"{name} is too large for one GPU in float32, so its precision goes unchecked.")
+            model, tokenizer = _read(name, compute, **options)
+            return LanguageModel(Network(model, len(tokenizer.tokens)), tokenizer, Choices())
+        model, tokenizer = load_pretrained(name, compute)
+        network = Network(model, len(tokenizer.tokens))
+        layers = linear_layers(network)
+        choices = _choices(name, network, layers, tokenizer, precision)
+        apply(network, layers, choices)
+        return LanguageModel(network, tokenizer, choices)
+
+
+def _choices(
+    name: str, network: Network, layers: list[Layer], tokenizer: Tokenizer, precision: str
+) -> Choices:
+    if not worth_measuring(layers, precision):
+        return Choices()
+    path = choice_file(network, precision)
+    choices = read_choices(path)
+    if choices is None:
+        logger.info(f"Measuring which speed-ups suit {name} on this machine; this is done once.")
+        choices = choose(network, layers, precision, tokenizer.bos + tokenizer.encode(TEXT))
+        write_choices(path, choices)
+    logger.info(f"{name} uses {choices}.")
+    if choices.loss >= LOSS_BUDGET:
+        logger.warning(f"{precision} makes {name} measurably worse. --neuron.precision auto would not.")
+    return choices
+
+
+def _too_large(name: str, compute: Compute, device: torch.device) -> dict[str, Any]:
+    """Options that spread a model over the GPUs, if one has no room for it in float32 and half together."""
+    config = read_config(name, compute.trust_remote_code)
+    with torch.device("meta"):
+        shell = AutoModelForCausalLM.from_config(config, trust_remote_code=compute.trust_remote_code)
+    if shell.num_parameters() * (4 + 2) < 0.85 * torch.cuda.mem_get_info(device)[0]:
+        return {}
+    if find_spec("accelerate") is None:
+        raise InputError(f"{name} is too large for one GPU in float32. Run `pip install 'logitnet[gpu]'`.")
+    half = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return {
+        "dtype": half if compute.precision == "auto" else compute.precision,
+        "device_map": "auto" if device.index is None else {"": device.index},
+    }
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """transformers imports most of itself on first use, and the collector would go over it many times."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def pick_device(asked: str) -> torch.device:

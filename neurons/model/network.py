@@ -1,16 +1,21 @@
 """A transformers model with its output layer set apart, so that logits are made only where needed."""
 
 import inspect
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.pytorch_utils import Conv1D
 
 from protocol.synapse import MAX_ROW_TOKENS
 
+HEAD = "the output layer"
 IMPOSSIBLE = -1e4  # a logit whose probability is 0, and whose arithmetic stays finite
 
 
@@ -31,6 +36,13 @@ class Batch:
         return cls(ids.to(device), mask.long().to(device))
 
 
+class Focus(threading.local):
+    """The rows and columns now going through the model, and how many of the last columns will be read."""
+
+    shape: tuple[int, ...] = ()
+    keep: int = 0
+
+
 class Network:
     """Takes `model` over. What it can do is found by trying, never from its architecture's name."""
 
@@ -44,25 +56,27 @@ class Network:
         self.slice_tokens = 256 if self.device.type == "cpu" else 8_192
         self._accepts = set(inspect.signature(model.forward).parameters)
         self.head: nn.Module = nn.Identity()
+        self.focus = Focus()
         self._try_out()
 
     @torch.inference_mode()
     def _try_out(self) -> None:
+        """Two short passes show what the model can do."""
         row = [token % self.known_ids for token in (11, 12, 13)]
-        head = self.model.get_output_embeddings()
-        seen: list[Tensor] = []
-        hook = head.register_forward_hook(lambda _, __, logits: seen.append(logits.clone())) if head else None
         batch = Batch.of([row], self.device)
-        alone = self.run(batch.ids, batch, remember=True)
-        if hook:
-            hook.remove()
+        head = self.model.get_output_embeddings()
+        with _watching(self.model) as calls:
+            alone = self.run(batch.ids, batch, remember=True)[0].float()
         # A model that scales or caps its logits afterwards keeps its output layer.
-        if len(seen) == 1 and torch.equal(
-            seen[0].float().nan_to_num().to(alone.device), alone.float().nan_to_num()
+        if (
+            calls
+            and calls[-1].module is head
+            and torch.equal(calls[-1].last.nan_to_num(), alone[0].cpu().nan_to_num())
         ):
-            name = next(name for name, module in self.model.named_modules() if module is head)
-            self.model.set_submodule(name, nn.Identity())
+            self.model.set_submodule(calls.pop().name, nn.Identity())
             self.head = head
+        self.called = list(dict.fromkeys(call.name for call in calls))
+
         self.remembers = isinstance(batch.cache, Cache)
         layers = batch.cache.layers if self.remembers else []
         self.plain_cache = bool(layers) and all(
@@ -70,10 +84,16 @@ class Network:
         )
         held = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         self.cache_bytes_per_token = sum(tensor.nbytes for tensor in held if tensor is not None) // len(row)
+
         batch = Batch.of([row, row * 3], self.device)
-        padded = self.logits(self.run(batch.ids, batch)[0]).log_softmax(-1)
-        expected = self._fit(alone[0]).log_softmax(-1)
-        tolerance = 0.02 if alone.dtype == torch.float32 else 0.5
+        if self.plain_cache:
+            batch.cache = DynamicCache(config=self.model.config)
+        with _watching(self.model, batch.cache) as calls:
+            padded = self.logits(self.run(batch.ids, batch, remember=self.plain_cache)[0]).log_softmax(-1)
+        # Once the last keys and values are made, no position affects another.
+        self.after_attention = {c.name for c in calls} - {c.name for c in calls if not c.cache_is_whole}
+        expected = self._fit(alone).log_softmax(-1)
+        tolerance = 0.01 if self.model.dtype == torch.float32 else 0.2
         self.pads = not bool((padded - expected).abs().mean() > tolerance * expected.std())
 
     def run(
@@ -81,6 +101,7 @@ class Network:
     ) -> Tensor:
         """Feed `ids`, the columns of `batch` just before `end`. Gives the last `keep` states of each row."""
         mask = batch.mask[:, :end]
+        self.focus.shape, self.focus.keep = tuple(ids.shape), keep
         options = {
             "position_ids": (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :],
             "logits_to_keep": keep,
@@ -97,7 +118,7 @@ class Network:
         return states
 
     def sweep(self, batch: Batch, keep: int, *, remember: bool = False) -> Iterator[Tensor]:
-        """Feed a whole batch, a slice of columns at a time. Gives each slice's share of the last `keep` states."""
+        """Feed a batch, a slice of columns at a time. Gives each slice's share of the last `keep` states."""
         rows, columns = batch.ids.shape
         slices = -(-rows * columns // self.slice_tokens) if self.remembers else 1
         step = -(-columns // slices)
@@ -132,6 +153,30 @@ class Network:
         logits = logits[:, : self.size].float()
         lacking = self.size - logits.shape[1]
         return nn.functional.pad(logits, (0, lacking), value=IMPOSSIBLE) if lacking else logits
+
+
+@dataclass(frozen=True)
+class _Call:
+    name: str
+    module: nn.Module
+    last: Tensor  # its output for the last position
+    cache_is_whole: bool
+
+
+@contextmanager
+def _watching(model: nn.Module, cache: Cache | None = None) -> Iterator[list[_Call]]:
+    """Record each call of a linear layer, in order."""
+    calls: list[_Call] = []
+
+    def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
+        whole = cache is not None and cache.get_seq_length(len(cache.layers) - 1) > 0
+        calls.append(_Call(name, module, output.flatten()[-output.shape[-1] :].float().cpu().clone(), whole))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if type(module) in (nn.Linear, Conv1D):
+                hooks.enter_context(module.register_forward_hook(partial(record, name)))
+        yield calls
 
 
 def _window(config: Any) -> int:

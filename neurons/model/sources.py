@@ -132,7 +132,7 @@ def _fetch_config(name: str) -> None:
         if isinstance(error, errors.GatedRepoError):
             cause = "is gated. Accept its terms on the hub, then run `hf auth login`"
         elif status in (401, 403, 404):
-            cause = "is neither a folder nor a model on the hub. Check the name; if it is private, run `hf auth login`"
+            cause = "is neither a folder nor a model on the hub. Check the name, or run `hf auth login`"
         elif constants.HF_HUB_OFFLINE:
             cause = "is not downloaded yet, and HF_HUB_OFFLINE forbids the network"
         else:

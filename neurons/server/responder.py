@@ -117,6 +117,4 @@ def _log_losses(native: NDArray[np.float32], reply: LMReply, tokens: NDArray[np.
     floor = np.maximum(1 - listed.sum(-1), 0) / STANDARD_VOCAB_SIZE
     translated = floor + listed.sum(-1, where=reply.tokens[:, :-1] == tokens[:, 1:, None].astype(np.uint16))
     own, standard = (-np.log(np.maximum(p, 1e-30)).mean() for p in (native, translated))
-    logger.info(
-        f"TextCausalLM {tokens.shape[0]} × {tokens.shape[1]}: native loss {own:.3f}, translated loss {standard:.3f}"
-    )
+    logger.info(f"TextCausalLM, {len(tokens)} rows: native loss {own:.3f}, translated loss {standard:.3f}")

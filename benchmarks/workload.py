@@ -1,0 +1,78 @@
+"""The requests that the speed benchmarks answer, at a validator's default sizes."""
+
+import argparse
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import data_file
+from protocol.vocab.standard import standard_vocabulary
+
+MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
+ROWS, BLOCK = 16, 64
+CONTEXT_BYTES, SPAN_BYTES = 160, 160
+
+
+def flags(description, models=MODELS, rounds=5):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("models", nargs="*", default=models, metavar="MODEL")
+    parser.add_argument("--text", type=data_file, default="prose.txt", help="UTF-8 text to draw rows from")
+    if rounds:
+        parser.add_argument("--rounds", type=int, default=rounds)
+    return parser
+
+
+def passages(path: Path, rows: int, characters: int):
+    """Evenly spaced through the file, each from the start of a word."""
+    text = path.read_text()
+    starts = np.linspace(0, len(text) - characters, rows + 2, dtype=int)[1:-1]
+    return [text[_cut(text, start) :][:characters] for start in starts]
+
+
+def token_rows(path: Path, rows=ROWS, block=BLOCK):
+    encode = standard_vocabulary().encode
+    return np.array([encode(passage)[:block] for passage in passages(path, rows, 12 * block)])
+
+
+@dataclass(frozen=True)
+class Challenge:
+    contexts: list[str]
+    spans: list[str]
+
+    @classmethod
+    def draw(cls, path: Path, rows=ROWS):
+        contexts, spans = [], []
+        for passage in passages(path, rows, 2 * (CONTEXT_BYTES + SPAN_BYTES)):
+            middle = _cut(passage, CONTEXT_BYTES)
+            contexts.append(passage[:middle])
+            spans.append(passage[middle : _cut(passage, middle + SPAN_BYTES)])
+        return cls(contexts, spans)
+
+    def targets(self, encode):
+        pairs = zip(self.contexts, self.spans, strict=True)
+        return [encode(context + span)[len(encode(context)) :] for context, span in pairs]
+
+
+def play(stream, targets, width):
+    """A validator's side of a stream, with each message made into bytes. Gives each row's nats."""
+    nats = np.zeros(len(targets))
+    live = np.arange(len(targets))
+    for step in range(max(map(len, targets))):
+        tokens = np.array([targets[row][step] for row in live])
+        buckets, places = np.divmod(tokens, width)
+        for message, named in ((stream.buckets(), buckets), (stream.within(buckets), places)):
+            received = np.frombuffer(message.tobytes(), np.float16).reshape(len(live), -1)
+            nats[live] -= received[np.arange(len(live)), named]
+        keep = np.array([step + 1 < len(targets[row]) for row in live])
+        live = live[keep]
+        if keep.any():
+            stream.advance(tokens, keep)
+    stream.close()
+    return nats
+
+
+def _cut(text: str, near: int) -> int:
+    found = re.compile(r"(?<=\S)\s").search(text, near, near + 40)
+    return found.start() if found else near

@@ -1,0 +1,86 @@
+"""Ways to multiply by a linear layer's weights. Each takes float32 and gives float32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+Multiply = Callable[[Tensor], Tensor]
+_TYPICAL_ROWS = 16  # a hint for oneDNN's layout; any number of rows works
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    prepare: Callable[[Tensor, Tensor | None], Multiply]  # from weights [outputs, inputs] and a bias
+    rounds: bool
+
+
+def _plain(weight: Tensor, bias: Tensor | None) -> Multiply:
+    return lambda x: linear(x, weight, bias)
+
+
+def _cast(dtype: torch.dtype) -> Callable[[Tensor, Tensor | None], Multiply]:
+    def prepare(weight: Tensor, bias: Tensor | None) -> Multiply:
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        return lambda x: linear(x.to(dtype), weight, bias).float()
+
+    return prepare
+
+
+def _onednn(dtype: torch.dtype) -> Callable[[Tensor, Tensor | None], Multiply]:
+    def prepare(weight: Tensor, bias: Tensor | None) -> Multiply:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), _TYPICAL_ROWS)
+        bias = None if bias is None else bias.to(dtype)
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        return lambda x: multiply(x.to(dtype), packed, bias, "none", [], "").float()
+
+    return prepare
+
+
+def _fbgemm(weight: Tensor, bias: Tensor | None) -> Multiply:
+    # A step of a stream reads every weight for a few rows, so half the bytes is nearly twice the speed.
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: multiply(x, packed)
+
+
+PLAIN = Kernel("float32", _plain, rounds=False)
+PACKED = Kernel("packed float32", _onednn(torch.float32), rounds=False)
+HALF_WEIGHTS = Kernel("float16 weights", _fbgemm, rounds=True)
+PACKED_BFLOAT16 = Kernel("packed bfloat16", _onednn(torch.bfloat16), rounds=True)
+BFLOAT16 = Kernel("bfloat16", _cast(torch.bfloat16), rounds=True)
+FLOAT16 = Kernel("float16", _cast(torch.float16), rounds=True)
+KERNELS = {
+    kernel.name: kernel for kernel in (PLAIN, PACKED, HALF_WEIGHTS, PACKED_BFLOAT16, BFLOAT16, FLOAT16)
+}
+
+
+def candidates(device: torch.device, precision: str) -> list[Kernel]:
+    """The kernels that work here and meet `precision`, which is a dtype's name, "half" or "auto"."""
+    if device.type == "cpu":
+        exact = [PLAIN, PACKED] if _works(PACKED, device) else [PLAIN]
+        bfloat16 = [PACKED_BFLOAT16] if _works(PACKED_BFLOAT16, device) else []
+        float16 = [HALF_WEIGHTS] if _works(HALF_WEIGHTS, device) else []
+    else:
+        exact, float16 = [PLAIN], [FLOAT16]
+        bfloat16 = [BFLOAT16] if _works(BFLOAT16, device) else []
+    # A CPU emulates what it lacks, many times slower; that is only for one who asks for it by name.
+    return {
+        "float32": exact,
+        "bfloat16": bfloat16 or [BFLOAT16],
+        "float16": float16 or [FLOAT16],
+        "half": float16 + bfloat16 or [FLOAT16],
+        "auto": exact + float16 + bfloat16,
+    }[precision]
+
+
+def _works(kernel: Kernel, device: torch.device) -> bool:
+    """These operators differ between builds and CPUs, and some are private to torch, so each is tried."""
+    weight = torch.eye(32, device=device)
+    try:
+        return torch.equal(kernel.prepare(weight, weight[0])(weight), weight + weight[0])
+    except (AttributeError, RuntimeError):
+        return False
