@@ -11,6 +11,7 @@ from typing import Any
 from loguru import logger
 
 from neurons.config import network as config
+from neurons.registries import open_registry
 from protocol import addresses
 from protocol.charter import LOCAL_NETWORK, Charter
 from protocol.consensus import ACTIVITY_CUTOFF, BLOCK_SECONDS
@@ -20,7 +21,6 @@ from protocol.metagraph import Metagraph, build_metagraph
 from protocol.registry import records, work
 from protocol.registry.base import Registry, RegistryError
 from protocol.registry.fields import RecordError
-from protocol.registry.sqlite import SqliteRegistry
 from protocol.storage import home, write_atomic
 
 REGISTRATION_FORMAT = 1
@@ -73,7 +73,7 @@ class Membership:
             self._publish(hotkey, lifetime, {"kind": "weights", "weights": given, "summary": summary})
 
     def metagraph(self) -> Metagraph:
-        self._follow_charter_file()
+        self.follow_charter_file()
         snapshot = self._registry.snapshot()
         self._charter = snapshot.charter
         if self.chartered and not snapshot.charter:
@@ -139,7 +139,7 @@ class Membership:
             start += NONCES_A_TRY
         return nonce
 
-    def _follow_charter_file(self) -> None:
+    def follow_charter_file(self) -> None:
         """Publish the charter's file whenever it changes, so that a newer version needs no restart."""
         if not self._charter_path:
             return
@@ -166,12 +166,8 @@ def join(
 
 
 @contextlib.contextmanager
-def open_registry(
-    settings: config.Registry, charter: Charter | None, *, host: str | None = None
-) -> Iterator[Registry]:
-    """The registry that the settings name, holding `charter` or a newer version of it."""
-    network = charter.network if charter else LOCAL_NETWORK
-    with SqliteRegistry(home() / "registry" / f"{network}.sqlite", network) as registry:
-        if charter:
-            registry.put(charter.encode())
-        yield registry
+def visit(registry: config.Registry, network: config.Network) -> Iterator[Membership]:
+    """Like `join`, for a command that reads the network and leaves: it listens on no port."""
+    charter = Charter.load(network.charter) if network.charter else None
+    with open_registry(registry, charter, visitor=True) as opened:
+        yield Membership(opened, registry.lifetime)

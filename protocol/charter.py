@@ -35,7 +35,7 @@ Kappa = Annotated[float, Field(gt=0, le=1)]
 Cutoff = Annotated[int, Field(ge=1, le=MAX_CUTOFF)]
 
 
-class Charter(Fields):
+class Charter(Fields, extra="forbid"):
     format: Literal[1] = 1
     name: Name
     founder: HotkeyAddress
@@ -88,9 +88,9 @@ class Charter(Fields):
             raise RecordError(f"not JSON ({error})") from None
         version = fields.get("format") if isinstance(fields, dict) else None
         if isinstance(version, int) and version > CHARTER_FORMAT:
-            raise RecordError(f"format {version} needs a newer logitnet")
+            raise RecordError(f"format {version!s:.20} needs a newer logitnet")
         try:
-            charter = cls.model_validate(fields, extra="forbid")
+            charter = cls.model_validate(fields)
         except ValidationError as error:
             raise refusal(error) from None
         if not verify(charter.founder, charter._message(), bytes.fromhex(charter.signature)):

@@ -1,23 +1,21 @@
 """Sections that say which network to join, and how to find it."""
 
-import re
 from ipaddress import ip_address
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from neurons.config.common import Port, UserPath
+from protocol.registry.contacts import URL
 from protocol.registry.records import MAX_LIFETIME
 from utils.settings import Section
-
-_URL = re.compile(r"/(ip[46]|dns[46]?)/[^/]+/tcp/[0-9]{1,5}/p2p/[1-9A-HJ-NP-Za-km-z]{46,64}")
 
 
 def _urls(given: list[str]) -> list[str]:
     urls = [url for text in given for url in text.replace(",", " ").split()]
-    if not all(map(_URL.fullmatch, urls)):
+    if not all(map(URL.fullmatch, urls)):
         raise ValueError(
-            "--registry.url takes addresses such as /ip4/203.0.113.7/tcp/8090/p2p/12D3KooW…, "
+            "--registry.url takes addresses such as /ip4/203.0.113.7/tcp/8090/p2p/Qm…, "
             "which `logitnet registry serve` prints"
         )
     return urls
@@ -37,13 +35,17 @@ class Registry(Section):
     url: Annotated[list[str], AfterValidator(_urls)] = Field(default_factory=list)
     """Addresses of DHT peers to join through. Left out, the registry is a file on this machine."""
     port: Port | None = None
-    """The port of this DHT peer, for others to join through. Left out, any that is free."""
+    """The port of this DHT peer, for others to join through. Left out, the first free from 8190."""
     ip: IpAddress | None = None
     """The address that this DHT peer listens on. Left out, loopback while all else is on loopback."""
     external_ip: IpAddress | None = None
     """The address that other DHT peers should dial, where a router forwards the port."""
     lifetime: Annotated[float, Field(ge=1, le=MAX_LIFETIME)] = 60
     """Seconds until this neuron's record expires; it is renewed three times as often."""
+
+    @property
+    def uses_dht(self) -> bool:
+        return bool(self.url or self.ip or self.external_ip or self.port is not None)
 
 
 class Network(Section):

@@ -87,6 +87,13 @@ class SqliteRegistry(Registry):
                     uids[entry.hotkey] = uid
         return Snapshot(tuple(records), uids, charter)
 
+    def rows(self, only: str | None = None) -> list[bytes]:
+        """The signed bytes in one slot, or in all. They are not verified here."""
+        query = "SELECT CAST(data AS BLOB) FROM entries WHERE data NOT NULL"
+        with self._guarded():
+            found = self._db.execute(f"{query} AND slot = ?", [only]) if only else self._db.execute(query)
+            return [data for (data,) in found]
+
     def close(self) -> None:
         with self._guarded():
             self._db.close()

@@ -1,0 +1,167 @@
+"""Real hivemind peers on loopback, in this process. A stock one plays the attacker."""
+
+import asyncio
+import time
+
+import pytest
+
+pytest.importorskip("hivemind")
+
+from hivemind.dht.node import DHTNode
+from hivemind.dht.storage import DictionaryDHTValue
+
+from protocol.identity import Hotkey
+from protocol.registry import shelf as shelves
+from protocol.registry import work
+from protocol.registry.base import keep_until, parse, slot
+from protocol.registry.node import Node
+from protocol.registry.shelf import Shelf, key_of, keys_of
+from tests.records import Network
+
+
+@pytest.fixture
+async def start():
+    running = []
+
+    async def start(charter, through=None, stock=False):
+        urls = [str(url) for url in await through.p2p.get_visible_maddrs()] if through else []
+        if stock:
+            quiet = {"auto_nat": False, "nat_port_map": False, "use_relay": False}
+            running.append(await DHTNode.create(initial_peers=urls, **quiet))
+            return running[-1]
+        running.append(node := await Node.start(Shelf(charter)))
+        for url in urls:
+            assert await node.meet(url) == 0
+        await node.search()
+        return node
+
+    yield start
+    for node in running:
+        await node.p2p.shutdown()
+
+
+def held(node):
+    return {held.data for key in keys_of(node.shelf.charter) for held in node.shelf.under(key).values()}
+
+
+@pytest.mark.parametrize("chartered", [True, False])
+async def test_no_store_by_a_hostile_peer_erases_or_hides_a_good_record(start, chartered):
+    network, key = Network(work_bits=6), Hotkey.generate()
+    victim = await start(network.charter if chartered else None)
+    attacker = await start(None, victim, stock=True)
+    replayed, good = network.server(key, "old", ago=899), network.server(key, "good")
+    place, name, until = key_of(parse(good)), slot(parse(good)), keep_until(parse(good))
+
+    async def store(value, expiration, subkey, **options):
+        return await attacker.protocol.call_store(
+            victim.p2p.peer_id, [place], [value], expiration, [subkey], **options
+        )
+
+    assert await store(good, until, name) == [True]
+    lazy = next(nonce for nonce in range(99) if not work.is_done(network.id, key.address, nonce))
+    attacks = [*network.attacks(key).values(), replayed, network.server(key, "evil", nonce=lazy), b"", b"{"]
+    for data in attacks:
+        try:
+            own_expiration = keep_until(parse(data))
+        except ValueError:
+            own_expiration = until + 1
+        for expiration in (own_expiration, until + 1e6):
+            whole = DictionaryDHTValue()
+            whole.store(name, data, until + 1e6)
+            for value, subkey in [(data, name), (data, None), (data, "server/x"), (data, 7), (whole, None)]:
+                assert await store(value, expiration, subkey) == [False]
+    # A record that is valid in itself, offered to the cache, would hide the whole shard in stock hivemind.
+    later = network.server(key, "good", ago=-1)
+    assert await store(later, keep_until(parse(later)), name, in_cache=True) == [False]
+    await asyncio.sleep(max(0, keep_until(parse(replayed)) - time.time()))
+    victim.shelf.forget_expired()
+    found, _ = (await attacker.protocol.call_find(victim.p2p.peer_id, [place]))[place]
+    assert {subkey: item.value for subkey, item in found.value.items()} == {name: good}
+
+
+async def test_a_replica_that_lies_cannot_hide_what_an_honest_one_holds(start):
+    network, keys = Network(), [Hotkey.generate() for _ in range(8)]
+    honest = await start(network.charter)
+    liar = await start(None, honest, stock=True)
+    good = [network.server(key, "good") for key in keys]
+    for key, data, attack in zip(keys, good, network.attacks(keys[0]), strict=True):
+        honest.shelf.add(data)
+        entry = parse(data)
+        subkey = None if attack == "unsigned" else slot(entry)
+        liar.protocol.storage.store(key_of(entry), network.attacks(key)[attack], time.time() + 1e6, subkey)
+    reader = await start(network.charter, liar)
+    await reader.sync()
+    assert held(reader) == set(good)
+
+
+async def test_2560_neurons_and_their_weights_are_read_though_no_one_reply_could_hold_them(start):
+    network, keys = Network(stakes=[1] * 8), [Hotkey.generate() for _ in range(2560)]
+    published = {network.server(key, certificate=bytes(700)) for key in keys}
+    published |= {network.weights(v, {key.address: 1 / 3 for key in keys}) for v in network.validators}
+    assert sum(map(len, published)) > 4 << 20
+    holder = await start(network.charter)
+    assert all(map(holder.shelf.add, published))
+    reader = await start(network.charter, holder)
+    await reader.sync()
+    assert held(reader) == published
+
+
+async def test_records_outlive_the_bootstrap_peer_their_author_and_half_the_peers(start):
+    network = Network()
+    nodes = [await start(None)]
+    for _ in range(7):
+        nodes.append(await start(network.charter, nodes[0]))
+    first = network.charter
+    newcomer = Hotkey.generate()
+    published = [network.server(Hotkey.generate()) for _ in range(20)]
+    published += [network.stake(newcomer.address, 2).encode()]
+    for data in published:
+        assert await nodes[1].push(data) == 5
+    for node in nodes:
+        await node.sync()
+    published.append(network.weights(newcomer, {}))
+    await nodes[1].push(published[-1])
+    for node in nodes[:4]:
+        await node.p2p.shutdown()
+    reader = await start(first, nodes[-1])
+    await reader.sync()
+    assert held(reader) == set(published)
+
+
+async def test_a_reader_gives_a_replica_what_it_lacks(start):
+    network = Network()
+    data = network.server(Hotkey.generate())
+    empty = await start(network.charter)
+    reader = await start(network.charter, empty)
+    reader.shelf.add(data)
+    await reader.sync()
+    assert held(empty) == {data}
+
+
+async def test_a_request_for_one_key_many_times_over_is_refused(start):
+    network = Network()
+    victim = await start(network.charter)
+    attacker = await start(None, victim, stock=True)
+    key = keys_of(network.charter)[1]
+    assert await attacker.protocol.call_find(victim.p2p.peer_id, [key] * 513) is None
+    assert await attacker.protocol.call_find(victim.p2p.peer_id, [key] * 512)
+
+
+def test_a_full_shard_turns_newcomers_away_and_still_takes_renewals(monkeypatch):
+    monkeypatch.setattr(shelves, "SHARDS", 1)
+    monkeypatch.setattr(shelves, "MAX_KEY_BYTES", 4000)
+    network, keys = Network(), [Hotkey.generate() for _ in range(20)]
+    shelf = Shelf(network.charter)
+    taken = [shelf.add(network.server(key, ago=899.5)) for key in keys]
+    assert taken[0] and not taken[-1]
+    assert shelf.add(network.server(keys[0], "a longer name than before" * 8))
+    time.sleep(0.5)
+    shelf.forget_expired()
+    assert shelf.add(network.server(keys[-1]))
+
+
+def test_weights_take_room_only_if_their_validator_is_staked():
+    network = Network()
+    shelf = Shelf(network.charter)
+    assert not shelf.add(network.weights(Hotkey.generate(), {}))
+    assert shelf.add(network.weights(network.validators[0], {}))
