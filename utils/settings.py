@@ -6,6 +6,7 @@ Flags win over `LOGITNET_*` variables, which win over `--config FILE.yaml`, whic
 import argparse
 import difflib
 import functools
+import json
 import os
 import types
 import typing
@@ -52,8 +53,10 @@ class Command(Section):
         fields = dict(leaves(cls))
         flags = _read_flags(cls, fields, argv, prog)
         config = flags.pop("config", None) or os.environ.get("LOGITNET_CONFIG")
-        given = _read_yaml(Path(config).expanduser(), fields) if config else {}
-        given |= _read_environment(fields) | flags
+        from_file = _read_yaml(Path(config).expanduser(), fields) if config else {}
+        given = _read_environment(fields) | flags
+        places = {key: where for key, (_, where) in from_file.items() if key not in given}
+        given |= {key: from_file[key][0] for key in places}
         nested: dict[str, Any] = {}
         for key, field in fields.items():
             *sections, name = key.split(".")
@@ -65,7 +68,8 @@ class Command(Section):
         try:
             return cls.model_validate(nested)
         except ValidationError as error:
-            raise InputError(_explain(cls, error)) from None
+            where = places.get(".".join(part for part in error.errors()[0]["loc"] if isinstance(part, str)))
+            raise InputError((f"{where}: " if where else "") + _explain(cls, error)) from None
 
 
 def leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -183,57 +187,77 @@ def _read_environment(fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     return {key: os.environ[name] for name, key in names.items() if os.environ.get(name)}
 
 
-def _read_yaml(path: Path, fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, too large for a settings file.")
-        # Every value stays text, as a flag's would: YAML 1.1 reads `007` as 7 and `no` as false.
-        tree = yaml.load(data, _Loader)
-    except OSError as error:
-        near = suggestion(path.name, [other.name for other in path.parent.glob("*.y*ml")])
-        raise InputError(f"cannot read the settings file {path}: {error.strerror}.{near}") from error
-    except yaml.reader.ReaderError as error:
+def _read_yaml(path: Path, fields: Mapping[str, FieldInfo]) -> dict[str, tuple[Any, str]]:
+    """Each setting's value, and its file and line.
+
+    Every value stays text, as a flag's would: YAML 1.1 reads `007` as 7 and `no` as false.
+    """
+    root = _compose_yaml(path)
+    if root is None or _is_unset(root):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
         raise InputError(
-            f"{path} is not UTF-8 or UTF-16 text at byte {error.position}. Save it as UTF-8."
-        ) from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: {error.problem}.") from error
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply for a settings file.") from None
-    if not isinstance(tree or {}, dict):
-        raise InputError(f"{path} must hold settings such as 'neuron.device: cpu'.")
-    flat: dict[str, Any] = {}
-    branches = [("", tree or {})]
+            f"{path}, line {root.start_mark.line + 1}: expected a setting such as 'neuron.device: cpu'."
+        )
+    flat: dict[str, tuple[Any, str]] = {}
+    branches = [("", root)]
     for prefix, branch in branches:
-        for name, value in branch.items():
-            key = f"{prefix}{name}".lower()
-            is_section = any(known.startswith(f"{key}.") for known in fields)
-            if is_section and isinstance(value, dict):
-                branches.append((f"{key}.", value))
-            elif key not in fields and not (is_section and value == ""):
-                key += f".{next(iter(value), '')}" if isinstance(value, dict) else ""
-                raise InputError(f"{path}: unknown setting {key}.{suggestion(key, fields)}")
+        for name, node in branch.value:
+            where = f"{path}, line {name.start_mark.line + 1}"
+            key = f"{prefix}{name.value if isinstance(name, yaml.ScalarNode) else '?'}".strip().lower()
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            if any(known.startswith(f"{key}.") for known in fields):
+                if isinstance(node, yaml.MappingNode):
+                    branches.append((f"{key}.", node))
+                elif not _is_unset(node):
+                    example = next(known for known in fields if known.startswith(f"{key}."))
+                    raise InputError(f"{where}: {key} is a section. Give its settings, such as {example}.")
+            elif key not in fields:
+                inner = node.value[0][0] if isinstance(node, yaml.MappingNode) and node.value else None
+                key += f".{inner.value}" if isinstance(inner, yaml.ScalarNode) else ""
+                raise InputError(f"{where}: unknown setting {key}.{suggestion(key, fields)}")
             elif key in flat:
-                raise InputError(f"{path}: {key} is set twice.")
-            elif value not in ("", "null", "~"):
-                flat[key] = value
+                raise InputError(f"{where}: {key} is set twice.")
+            elif not all(isinstance(item, yaml.ScalarNode) for item in items):
+                raise InputError(f"{where}: {key} takes a value or a list of values, with nothing nested.")
+            elif not _is_unset(node):
+                is_list = isinstance(node, yaml.SequenceNode)
+                flat[key] = ([item.value for item in items] if is_list else node.value, where)
     return flat
 
 
-class _Loader(yaml.BaseLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+def _is_unset(node: yaml.Node) -> bool:
+    return node.value in ("", "null", "Null", "NULL", "~")
+
+
+def _compose_yaml(path: Path) -> yaml.Node | None:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        near = suggestion(path.name, [other.name for other in path.parent.glob("*.y*ml")])
+        raise InputError(f"cannot read the settings file {path}: {error.strerror}.{near}") from error
+    if len(data) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, too large for a settings file.")
+    try:
+        # YAML tells its encodings apart by the first four bytes, just as JSON does.
+        text = data.decode(json.detect_encoding(data))
+        root: yaml.Node | None = yaml.compose(text, yaml.BaseLoader)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise InputError(
+            f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8."
+        ) from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(f"{path}, line {line}: YAML does not allow this control character.") from error
+    except yaml.MarkedYAMLError as error:
+        line, began = (mark.line + 1 if mark else 0 for mark in (error.problem_mark, error.context_mark))
+        context = f" {error.context} from line {began}" if began and began != line else ""
+        raise InputError(f"{path}, line {line or 1}: {error.problem}{context}.") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply for a settings file.") from None
+    return root
 
 
 def _explain(command: type[Command], error: ValidationError) -> str:

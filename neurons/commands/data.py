@@ -89,8 +89,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
             ", ".join(f"{name} {size:,}" for name, size in report["document_bytes"].items()) + " bytes"
         ],
         "Skipped": skipped or ["nothing"],
-        "Lasts": [
-            f"{'about' if steps else 'under'} {_many(steps or 1, 'validator step')} with {_many(peers, 'peer')}"
+        "Validator": [
+            f"{'about' if steps else 'under'} {_many(steps or 1, 'step')} with {_many(peers, 'peer')}"
             for peers, steps in report["steps_by_peers"].items()
         ],
     }

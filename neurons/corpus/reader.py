@@ -108,7 +108,9 @@ def _piece(record: Record, name: str, value: Any, raw: str | None) -> str | list
             return (value.encode() if isinstance(value, str) else value).decode()
     except UnicodeError:
         raise record.error(f"the field {name!r} is not valid Unicode. Fix or remove the record.") from None
-    kind = f"a list of {type(value[0]).__name__}" if isinstance(value, list) else type(value).__name__
+    kind = type(value).__name__
+    if isinstance(value, list):
+        kind = "a list of " + next(type(item).__name__ for item in value if type(item) is not int)
     raise record.error(
         f"the field {name!r} holds {kind}, not text or integer token ids. "
         "Choose another with --dataset.field."

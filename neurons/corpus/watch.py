@@ -20,14 +20,14 @@ class Watch:
     def __init__(self, settings: Dataset) -> None:
         self._settings = settings
         self.corpus = open_corpus(settings)
-        self._stamps: dict[Source, str] = {}
+        self._stamps: dict[Source, str] | None = None
         self._due = 0.0
         self._problem = ""
         warn_of_skipped(self.corpus.skipped)
 
     def forget(self) -> None:
         """Open every part again at the next look."""
-        self._stamps.clear()
+        self._stamps = None
         self._due = 0.0
 
     def look(self) -> bool:
@@ -48,7 +48,7 @@ class Watch:
             return False
         parts = {source: part for source, part in self.corpus.parts.items() if source in stamps}
         for source, stamp in stamps.items():
-            if stamp != self._stamps.get(source):
+            if not self._stamps or stamp != self._stamps.get(source):
                 try:
                     parts[source] = open_part(source, self._settings, len(parts))
                 except InputError as error:

@@ -17,8 +17,12 @@ DECODER = json.JSONDecoder(strict=False)
 
 
 def read_json_lines(path: Path, encoding: str | None) -> Iterator[Record]:
+    where = ""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if start := VISIBLE.search(line):
+            if start.group() == "[" and not where:  # one array, whatever the file's name says
+                yield from read_json(path, encoding)
+                return
             where = f"{path}, line {number}"
             try:
                 value = DECODER.decode(line[start.start() :])

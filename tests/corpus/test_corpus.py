@@ -1,0 +1,116 @@
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from neurons.config.dataset import Dataset
+from neurons.corpus import cache
+from neurons.corpus.corpus import open_corpus
+from protocol.errors import InputError
+from tests.corpus.samples import numbered, texts, write_text
+from tests.support import ROOT
+
+
+def test_folders_and_globs_give_each_file_once_in_order(tmp_path):
+    root = tmp_path / "corpus"
+    for name in ["b.txt", "a[1].md", "deep/c.txt", ".git/d.txt", "photo.png"]:
+        write_text(root / name, [f"from {name}"])
+    (root / "deep/loop").symlink_to(root)
+    assert texts(root) == ["from a[1].md", "from b.txt", "from deep/c.txt"]
+    assert texts(root / "deep/c.txt", root / "*.txt", root / "b.txt") == ["from deep/c.txt", "from b.txt"]
+    assert texts(root / "a[1].md") == ["from a[1].md"]
+    assert list(open_corpus(Dataset(path=[root])).skipped) == [root / "photo.png"]
+
+
+def test_a_missing_path_is_an_error_with_a_suggestion(tmp_path):
+    write_text(tmp_path / "corpus.txt", ["Some words"])
+    with pytest.raises(InputError, match=r"Did you mean corpus\.txt"):
+        texts(tmp_path / "corpos.txt")
+
+
+def test_many_files_are_indexed_as_one_with_few_descriptors(tmp_path):
+    documents = numbered("a", 300, 3)
+    for at in range(150):
+        write_text(tmp_path / f"corpus/{at:03}.txt", documents[2 * at : 2 * at + 2])
+    write_text(tmp_path / "corpus/007-empty.txt", [])
+    before = psutil.Process().num_fds()
+    corpus = open_corpus(Dataset(path=[tmp_path / "corpus"]))
+    assert [corpus[at].text for at in range(len(corpus))] == documents
+    assert psutil.Process().num_fds() - before < 70
+    with pytest.raises(IndexError):
+        corpus[300]
+
+
+def test_short_documents_keep_their_index_and_are_counted(tmp_path):
+    path = tmp_path / "a.jsonl"
+    values = ["Two words", "", "the", None, " \n ", "Hi!", "qzxjv"]
+    path.write_text("\n".join(json.dumps({"text": value}) for value in values))
+    corpus = open_corpus(Dataset(path=[path]))
+    assert [document.is_short for document in corpus] == [False, True, True, True, True, False, False]
+    assert corpus.short_documents == 4
+    with pytest.raises(InputError, match=r"a.jsonl, line 2: .*under two tokens"):
+        texts(path, short_documents="error")
+
+
+@pytest.mark.parametrize(
+    ("name", "documents", "why"),
+    [
+        ("a.txt", [], "empty"),
+        ("a.txt", ["the", "a"], "under two tokens"),
+        ("a.png", ["b c"], "no file to read"),
+    ],
+)
+def test_a_corpus_with_nothing_usable_is_an_error(tmp_path, name, documents, why):
+    folder = write_text(tmp_path / "corpus" / name, documents).parent
+    with pytest.raises(InputError, match=f"no usable text.*{why}"):
+        texts(folder)
+    corpus = open_corpus(Dataset(path=[folder]), allow_empty=True)
+    assert len(corpus) == corpus.short_documents
+
+
+def test_a_file_is_read_once_until_it_changes(tmp_path, home, monkeypatch):
+    path = write_text(tmp_path / "a.txt", ["Old words"])
+    texts(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "read_documents", None)
+        assert texts(path) == ["Old words"]
+    write_text(path, ["Newer words"])
+    assert texts(path) == ["Newer words"]
+    assert len(list(home.rglob("*.part"))) == 1
+
+
+def test_the_copy_is_private_and_goes_when_its_source_does(tmp_path, home):
+    secret = write_text(tmp_path / "a.txt", ["Secret words"])
+    texts(secret)
+    (part,) = home.rglob("*.part")
+    assert part.stat().st_mode & 0o077 == 0
+    secret.unlink()
+    texts(write_text(tmp_path / "b.txt", ["Other words"]))
+    assert not part.exists()
+
+
+@pytest.mark.parametrize("keep", [0, 3, 30, -1])
+def test_a_copy_that_is_cut_short_is_made_again(tmp_path, home, keep):
+    path = write_text(tmp_path / "a.txt", ["Some words"])
+    texts(path)
+    (part,) = home.rglob("*.part")
+    part.write_bytes(part.read_bytes()[:keep])
+    assert texts(path) == ["Some words"]
+
+
+def test_processes_that_index_at_once_agree_and_import_no_torch(tmp_path):
+    path = write_text(tmp_path / "a.txt", ["Some words"] * 50_000)
+    code = (
+        "import sys; from neurons.corpus import supply; from tests.corpus.samples import texts;"
+        "print(flush=True); input();"
+        "print(len(texts(sys.argv[1])), {'torch', 'transformers'} & set(sys.modules))"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    children = [subprocess.Popen([sys.executable, "-c", code, path], **pipes) for _ in range(2)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        print(file=child.stdin, flush=True)
+    assert [child.communicate()[0] for child in children] == ["50000 set()\n"] * 2

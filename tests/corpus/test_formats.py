@@ -1,0 +1,219 @@
+import csv
+import gzip
+import io
+import json
+import sys
+import unicodedata
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from neurons.config.dataset import Dataset
+from neurons.corpus import files
+from neurons.corpus.corpus import open_corpus
+from neurons.corpus.records import read_records
+from protocol.errors import InputError
+from tests.corpus.samples import texts
+
+DOCUMENTS = [
+    'She said, "naïve; is it not?"\nIt was | more or less.',
+    "地球は丸い。 Привет, мир 🙂",
+    "A literal <|endoftext|> and a\ttab.",
+]
+RECORDS = [{"id": at, "text": text, "source": "a book"} for at, text in enumerate(DOCUMENTS)]
+
+
+def table(delimiter=",", records=RECORDS):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows(
+        [records[0], *map(dict.values, records)]
+    )
+    return file.getvalue()
+
+
+def json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def parquet(records):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
+    return file.getvalue()
+
+
+CLEAN = {
+    "txt": "\n\n".join(DOCUMENTS) + "\n",
+    "md": "\n\n".join(DOCUMENTS),
+    "jsonl": json_lines(RECORDS),
+    "json": json.dumps(RECORDS, indent=1, ensure_ascii=False),
+    "csv": table(),
+    "tsv": table("\t"),
+}
+SAVED = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-le": lambda text: text.encode("utf-16-le"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\n\n".encode(),
+    "nfd": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "zstd frames": lambda text: zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode()),
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("suffix", CLEAN)
+def test_a_corpus_saved_another_way_gives_the_same_documents(save, suffix, way):
+    ending = {"gzip": ".gz", "zstd frames": ".zst"}.get(way, "")
+    assert texts(save(f"corpus.{suffix}{ending}", SAVED[way](CLEAN[suffix]))) == DOCUMENTS
+
+
+@pytest.mark.parametrize("suffix", CLEAN)
+def test_where_the_reads_fall_makes_no_difference(save, suffix, monkeypatch):
+    for size in (5, 7, 64):
+        monkeypatch.setattr(files, "CHUNK_BYTES", size)
+        assert texts(save(f"{size}.{suffix}", SAVED["crlf"](CLEAN[suffix]))) == DOCUMENTS
+
+
+LAYOUTS = {
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "pipes.csv": table("|"),
+    "title.csv": "Exported text, March\n\n" + table(),
+    "padded-title.csv": "Text;;\n;;\n" + table(";"),
+    "sep.csv": "sep=;\n" + table(";"),
+    "case.CSV": table().replace("id,text,", "ID, Text ,"),
+    "gaps.csv": table().replace("book\n", "book\n\n,,\n"),
+    "one-column.csv": table(";", [{"text": text} for text in DOCUMENTS]),
+    "own-name.csv": "My export\n"
+    + table(",", [{"no": at, "essay": text} for at, text in enumerate(DOCUMENTS)]),
+    "joined.csv": table(",", RECORDS[:1]) + table(",", RECORDS[1:]),
+    "case.jsonl": json_lines({"Content": text} for text in DOCUMENTS),
+    "own-name.jsonl": json_lines({"doc_id": "a1", "essay": text} for text in DOCUMENTS),
+    "strings.json": json.dumps(DOCUMENTS),
+    "wrapped.json": json.dumps({"meta": {"items": ["a"]}, "Data": RECORDS, "count": 3}),
+    "lines.json": json_lines(RECORDS),
+    "array.jsonl": json.dumps(RECORDS),
+    "plain.parquet": parquet(RECORDS),
+    "packed.parquet.gz": gzip.compress(parquet(RECORDS)),
+    "no-suffix": CLEAN["txt"],
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_corpus_laid_out_another_way_gives_the_same_documents(save, name):
+    assert texts(save(name, LAYOUTS[name])) == DOCUMENTS
+
+
+def test_a_quotation_mark_is_text_in_a_tsv_written_without_quoting(save):
+    path = save("a.tsv", 'id\ttext\n1\tGood day\n2\t"Hello," he said\n')
+    assert texts(path) == ["Good day", '"Hello," he said']
+
+
+def test_text_in_another_encoding_is_refused_until_it_is_named(save):
+    old = save("old.txt", "The first line\n\nUn café crème".encode("cp1252"))
+    with pytest.raises(InputError, match=r"old.txt, line 3: .*--dataset.encoding"):
+        texts(old)
+    new = save("new.txt", "Déjà vu, in UTF-8")
+    assert texts(old, new, encoding="cp1252") == ["The first line", "Un café crème", "Déjà vu, in UTF-8"]
+
+
+def test_control_characters_are_text(save):
+    assert texts(save("a.txt", "A bell \x07 and a nul \x00 in some words")) == [
+        "A bell \x07 and a nul \x00 in some words"
+    ]
+
+
+FAULTS = {
+    "broken.jsonl": ('{"text": "a b"}\n\n{"text": "a b\n', "line 3: this is not valid JSON"),
+    "broken.json": ('[\n{"text": "a b"},\n{"text": oops}]', "line 3: this is not valid JSON"),
+    "cut.json": ('[{"text": "a b"},\n{"text": "c d"}', "line 2: .*cut short"),
+    "lacking.jsonl": ('{"text": "a b"}\n{"title": "c d"}', "line 2: there is no field 'text'"),
+    "number.jsonl": ('{"text": "a b"}\n{"text": 7}', "line 2: the field 'text' holds int"),
+    "floats.jsonl": ('{"tokens": [1, 2.5]}', "line 1: .*a list of float"),
+    "surrogate.jsonl": ('{"text": "a \\ud83d"}', "line 1: .*not valid Unicode"),
+    "two.jsonl": ('{"text": "a b", "body": "c d"}', "the fields are text, body.*--dataset.field"),
+    "unknown.csv": ("left,right\na b,c d\n", "the fields are left, right.*--dataset.field"),
+    "twice.csv": ("text,Text\na b,c d\n", "two fields are named 'text'"),
+    "ragged.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: the row has 3 columns and the header 2"),
+    "open.csv": ('id,text\n1,a b\n2,"c d\n3,e f\n', "line 3: a quoted cell is not closed"),
+    "headless.csv": ("This first line is a document and not a name\nAnd so is this\n", "has no header"),
+    "deep.jsonl": ('{"text": "a b", "x": ' + "[" * 65 + "]" * 65 + "}", "line 1: .*cap of 64 levels"),
+    "deeper.json": ("[" * 100_000, "line 1: .*cap of 64 levels"),
+    "cut.txt.gz": (gzip.compress(CLEAN["txt"].encode())[:-9], "damaged or cut short"),
+    "cut.txt.zst": (zstandard.compress(CLEAN["txt"].encode())[:-9], "damaged or cut short"),
+    "cut.parquet": (parquet(RECORDS)[:-9], "as Parquet"),
+    "zip.txt": (b"PK\x03\x04....", "zip archive"),
+    "binary.txt": (bytes(range(9)) * 50, "does not look like text"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_reported_with_its_file_and_line(save, name):
+    content, message = FAULTS[name]
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        texts(save(name, content))
+
+
+@pytest.mark.parametrize(("name", "head"), [("a.txt", "ok\n"), ("a.json", '[\n"'), ("a.csv", 'text\n"')])
+def test_an_endless_line_is_refused(save, name, head):
+    with pytest.raises(InputError, match=r"line 2: .*cap of 16,777,216 characters"):
+        texts(save(name, head + "a" * (18 << 20)))
+
+
+@pytest.mark.parametrize(("name", "pack"), [("a.txt.gz", gzip.compress), ("a.txt.zst", zstandard.compress)])
+def test_a_decompression_bomb_is_refused_and_leaves_nothing(save, home, name, pack):
+    with pytest.raises(InputError, match="over 200 times its size"):
+        texts(save(name, pack((b"a" * 1023 + b"\n") * 1024) * 2_000))
+    assert sum(path.stat().st_size for path in home.rglob("*") if path.is_file()) == 0
+
+
+def test_text_with_no_blank_line_is_split_at_line_ends(save):
+    whole = "\n".join(f"line {number} of a long log" for number in range(100_000))
+    documents = texts(save("log.txt", whole))
+    assert len(documents) == 3
+    assert "\n".join(documents) == whole
+
+
+@pytest.mark.parametrize(
+    ("record", "field", "prompt", "response"),
+    [
+        ({"Prompt": "Why?", "Response": " So."}, None, "Why?", " So."),
+        ({"instruction": "Add.", "input": "", "output": "Done."}, None, "Add.\n", "Done."),
+        ({"messages": [{"content": "Hi"}, {"content": "Hello"}]}, None, "Hi\n", "Hello"),
+        ({"q": "Why?", "a": "So.", "text": "x"}, "Q,a", "Why?\n", "So."),
+        ({"meta": {"Story": "Once upon"}, "text": "x"}, "meta.story", "", "Once upon"),
+        ({"input_ids": [464, 3290]}, None, "", "The dog"),
+    ],
+)
+def test_a_record_is_split_into_prompt_and_response(save, record, field, prompt, response):
+    (document,) = open_corpus(Dataset(path=[save("a.jsonl", json.dumps(record))], field=field))
+    assert (document.text, document.prompt_chars) == (prompt + response, len(prompt))
+
+
+def test_records_keep_their_fields_and_line(save):
+    path = save("quiz.csv", "A quiz\nQuestion;Answer\n\nWhy?;B\n")
+    (record,) = read_records(path, names=["question"])
+    assert (record.fields, record.where) == ({"question": "Why?", "answer": "B"}, f"{path}, line 4")
+
+
+def test_parquet_without_pyarrow_names_the_extra(save, monkeypatch):
+    path = save("a.parquet", parquet(RECORDS))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(InputError, match=r"logitnet\[parquet\]"):
+        texts(path)
