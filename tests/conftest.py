@@ -13,3 +13,11 @@ def home(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("LOGITNET_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+async def network(home, tmp_path):
+    from tests.network import Network
+
+    async with Network(tmp_path) as network:
+        yield network

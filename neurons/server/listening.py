@@ -27,8 +27,8 @@ def check_bindable(settings: config.Axon) -> None:
             if error.errno == errno.EADDRINUSE:
                 raise _in_use(settings) from None
             raise InputError(
-                f"cannot listen on {settings.ip}: {error.strerror}. Give --axon.ip an address of this machine "
-                "or 0.0.0.0, and a router's address to --axon.external_ip."
+                f"cannot listen on {settings.ip}: {error.strerror}. Give --axon.ip one of this machine's "
+                "addresses or 0.0.0.0, and a router's address to --axon.external_ip."
             ) from None
 
 

@@ -51,5 +51,5 @@ class Rate(Ema):
 
 def student_quantile(freedom: float) -> float:
     """Student's t at 97.5%, by the Cornish-Fisher series: within 1% from two degrees of freedom."""
-    terms = (1.95996, 2.37227, 2.82250, 2.55585, 1.58953)
-    return sum(term / max(freedom, 1) ** power for power, term in enumerate(terms))
+    x = 1 / max(freedom, 1)
+    return 1.95996 + x * (2.37227 + x * (2.82250 + x * (2.55585 + x * 1.58953)))

@@ -83,8 +83,11 @@ def load(folder: Path, *, restart: bool = False) -> Scoreboard:
             continue
         data = path.read_bytes()
         try:
-            if (version := json.loads(data)["format"]) > FORMAT:
+            saved = json.loads(data)
+            if (version := saved["format"]) > FORMAT:
                 raise InputError(f"{path} has format {version}. Upgrade logitnet, or pass --neuron.restart.")
+            if saved.keys() != vars(Scoreboard()).keys():
+                raise ValueError("a part is missing")
             board = _ADAPTER.validate_json(data)
         except (ValueError, KeyError, TypeError, RecursionError):
             logger.error(f"{path.name} is damaged, and is kept as {_set_aside(path, 'damaged')}")

@@ -1,0 +1,221 @@
+"""The maths, against hand computation."""
+
+import collections
+import math
+import random
+
+import numpy as np
+import pytest
+
+from neurons.commands.core_validator import CoreValidator
+from neurons.validator.averages import Ema, Rate, student_quantile
+from neurons.validator.code_length import Ledger, StreamScore, message_bits
+from neurons.validator.next_board import NextBoard
+from neurons.validator.outcome import Failure, Outcome
+from neurons.validator.report import build_report
+from neurons.validator.sampler import Sampler
+from neurons.validator.scoreboard import Peer, Scoreboard
+from neurons.validator.scoring import ForwardScore, score_reply
+from neurons.validator.stream_board import StreamBoard
+from neurons.validator.table import render
+from protocol.synapse import LMReply, NextReply, Reply
+from protocol.vocab.segment import LACKING, Piece
+
+V = 50_257
+
+
+def nats(p):
+    return -math.log((1 - 1e-4) * p + 1e-4 / V)
+
+
+def worth(loss):
+    return math.sqrt(8.8e13 * max(loss, 1.69) ** (-1 / 0.076))
+
+
+def next_losses(phrases, held):
+    reply = NextReply(
+        np.array([[p for _, p in phrases]], np.float32),
+        np.array([[len(phrase) for phrase, _ in phrases]], np.uint8),
+        np.array([token for phrase, _ in phrases for token in phrase], np.uint16),
+    )
+    return score_reply(Reply(reply), np.array([[0]]), np.array([held]), 0).losses
+
+
+def test_nloss_counts_prefixes_and_nvloss_first_tokens():
+    phrases = [([7], 0.1), ([7, 8], 0.2), ([7, 9], 0.15), ([7, 8, 9, 1], 0.05), ([8], 0.3), ([7], 0.01)]
+    floor = (1 - 0.81) / V
+    expected = {"nLoss": nats(0.31 + floor), "nvLoss": nats(0.51 + floor)}
+    assert next_losses(phrases, [7, 8, 9]) == pytest.approx(expected)
+
+
+def test_certainty_in_a_wrong_token_costs_20_04():
+    assert next_losses([([1], 1.0)], [2])["nvLoss"] == pytest.approx(20.04, abs=0.01)
+
+
+def test_the_margin_for_rounding_is_not_worth_claiming():
+    honest, padded = (next_losses([([1], 0.5 * s), ([2], 0.5 * s)], [1]) for s in (1, 1.0009))
+    assert padded == pytest.approx(honest)
+
+
+def test_sloss_covers_the_sent_positions_and_vloss_the_first_held_token():
+    reply = LMReply(np.array([[[0.5], [0.25], [0.125]]], np.float32), np.array([[[2], [9], [4]]], np.uint16))
+    losses = score_reply(Reply(lm=reply), np.array([[1, 2, 3]]), np.array([[4, 5]]), 0).losses
+    expected = {"sLoss": (nats(0.5 + 0.5 / V) + nats(0.75 / V)) / 2, "vLoss": nats(0.125 + 0.875 / V)}
+    assert losses == pytest.approx(expected)
+
+
+def answer(*probabilities):
+    q = np.array(probabilities)
+    return Outcome(ForwardScore({"nvLoss": float(-np.log(q).mean())}, q, 1))
+
+
+@pytest.mark.parametrize("n", [1, 2, 10, 100])
+def test_after_n_equal_scores_the_weighting_ema_is_v_times_one_minus_095_to_the_n(n):
+    board = NextBoard()
+    for _ in range(n):
+        board.update({"a": answer(math.exp(-3))}, ["nvLoss"])
+    assert board.peers["a"].earned.total == pytest.approx(worth(3) * (1 - 0.95**n))
+    assert board.peers["a"].loss("nvLoss") == pytest.approx(3)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_nan_cannot_enter_an_average(bad):
+    average = Ema()
+    with pytest.raises(ValueError, match="statistic"):
+        average.add(bad)
+    assert average == Ema()
+
+
+def test_synergy_goes_to_peers_that_are_right_on_different_rows():
+    board = NextBoard()
+    board.update({"a": answer(0.1, 0.001), "b": answer(0.001, 0.1), "c": answer(0.1, 0.001)}, ["nvLoss"])
+    pair = (worth(-math.log(0.0505)) - worth(-math.log(0.01))) / 2
+    assert [board.peers[key].synergy for key in "abc"] == pytest.approx([pair / 2, pair, pair / 2])
+    assert board.peers["b"].shapley == pytest.approx(worth(-math.log(0.01)) + pair)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reached", "median", "charged"),
+    [("timeout", True, 6, 6), ("timeout", True, 2, 3), ("nan", True, 6, 20), ("unreachable", False, 6, 3)],
+)
+def test_refusing_a_batch_counts_as_the_worse_of_running_loss_and_median(kind, reached, median, charged):
+    board = NextBoard()
+    board.update({"a": answer(math.exp(-3))}, ["nvLoss"])
+    refusal = Outcome(forward_failure=Failure(kind, ""), reached=reached)
+    board.update({"a": refusal, "b": answer(math.exp(-median))}, ["nvLoss"])
+    assert board.peers["a"].loss("nvLoss") == pytest.approx((0.95 * 3 + charged) / 1.95)
+    assert board.peers["a"].earned.total == pytest.approx(0.95 * 0.05 * worth(3))
+
+
+def test_any_message_is_charged_as_a_distribution():
+    for seed in range(20):
+        message = (np.random.default_rng(seed).normal(size=(1, 9)) * 10.0 ** (seed % 5)).astype(np.float16)
+        bits = message_bits(np.repeat(message, 7, 0), np.arange(7), np.full(7, 7))
+        assert (2.0**-bits).sum() == pytest.approx(1)
+
+
+def test_a_ledger_charges_lacking_bytes_and_knows_what_is_unanswered():
+    ledger = Ledger([[Piece(5, 3), Piece(LACKING, 1), Piece(6, 2)], [Piece(7, 4)], [Piece(LACKING, 1)]])
+    assert (ledger.bits.tolist(), ledger.tokens.tolist(), ledger.answered.tolist()) == (
+        [24, 0, 24],
+        [5, 7],
+        [0, 0, 1],
+    )
+    assert ledger.advance().tolist() == [True, False]
+    assert (ledger.tokens.tolist(), ledger.answered.tolist()) == ([6], [4, 4, 1])
+
+
+def test_one_steps_interval_is_students():
+    rate, values = Rate(), np.array([1.0, 2, 4, 8, 5, 4])
+    rate.add_rows(values * 10, np.full(6, 10))
+    assert (rate.mean, rate.interval) == pytest.approx((4, 2.5706 * values.std(ddof=1) / 6**0.5), rel=1e-3)
+    assert [student_quantile(n) for n in (2, 15, 1000)] == pytest.approx([4.303, 2.131, 1.962], rel=0.01)
+
+
+def streamed(bpb):
+    sizes = np.full(4, 100)
+    return Outcome(
+        stream=StreamScore(bpb * sizes + [-0.1, 0.1, 0, 0], sizes, 1.0 * sizes, np.zeros(4), 80, 1)
+    )
+
+
+def race(board, steps, **peers):
+    failed = Outcome(stream_failure=Failure("timeout", ""))
+    for _ in range(steps):
+        board.update(
+            {key: streamed(bpb) if bpb else failed for key, bpb in peers.items()},
+            {*peers, *board.peers},
+            0.25,
+        )
+    return board.champion
+
+
+def test_the_title_takes_five_answers_a_margin_to_win_and_three_failures_to_lose():
+    board = StreamBoard()
+    assert race(board, 4, a=1.0) is None
+    assert race(board, 1, a=1.0) == "a"
+    assert race(board, 9, b=0.992) == "a"
+    assert race(board, 5, c=0.985) == "c"
+    assert race(board, 2, c=None) == "c"
+    assert race(board, 1, c=None) == "b"
+
+
+def test_weight_is_half_title_and_half_value():
+    board = StreamBoard()
+    race(board, 8, a=0.9, b=1.0)
+    a, b = (worth(bpb * math.log(2) * 5) for bpb in (0.9, 1.0))
+    assert board.weights({"a", "b"}, 0.5) == pytest.approx({"a": 0.5 + a / (a + b) / 2, "b": b / (a + b) / 2})
+    assert board.weights({"a", "b"}, 1) == {"a": 1, "b": 0}
+
+
+def test_another_reference_restarts_the_bits_and_keeps_the_value():
+    board = StreamBoard("old")
+    race(board, 5, a=0.9)
+    assert board.use_reference("new")
+    assert (board.bpb("a"), board.weights({"a"}, 0.5)) == (None, {"a": 1})
+
+
+def table(board, rule, width=80):
+    corpus = {"documents": 3, "short_documents": 2, "epoch": 1, "bytes_left": 5, "public": False}
+    neuron = CoreValidator.parse([f"--neuron.rule={rule}"]).neuron
+    return [line.plain for line in render(build_report(board, neuron, 0, corpus=corpus), False, width)]
+
+
+def test_the_table_sorts_numbers_as_numbers_and_fits_80_columns():
+    name = "some-organisation/a-very-long-model-name-地球-"
+    board = Scoreboard(step=1, peers={str(n): Peer(n, name + str(n), 1) for n in (10, 100, 9)})
+    race(board.stream, 1, **{key: int(key) for key in board.peers})
+    board.next.update({key: answer(0.1) for key in board.peers}, ["nvLoss"])
+    for key, peer in board.next.peers.items():
+        peer.earned.total = int(key)
+    for rule, order in ("stream", ["9", "10", "100"]), ("next", ["100", "10", "9"]):
+        lines = table(board, rule)
+        assert [line.split()[1] for line in lines[2:5]] == order
+        assert max(map(len, lines)) <= 80
+        assert "2 skipped as under two tokens" in lines[-1]
+
+
+def test_neighbours_within_their_error_are_marked():
+    board = Scoreboard(step=1, peers={key: Peer(at, key, 1) for at, key in enumerate("abc")})
+    race(board.stream, 1, a=0.9, b=0.9005, c=1.0)
+    assert [line.split()[0] for line in table(board, "stream")[2:5]] == ["1", "~2", "3"]
+
+
+def test_sampling_visits_all_peers_evenly():
+    for seed in range(30):
+        dice = random.Random(seed)
+        peers, count = {str(at) for at in range(dice.randint(2, 50))}, dice.randint(1, 20)
+        sampler, visits = Sampler(seed), collections.Counter(dict.fromkeys(peers, 0))
+        for _ in range(40):
+            drawn = sampler.draw(peers, count)
+            assert len(set(drawn)) == len(drawn) == min(count, len(peers))
+            visits.update(drawn)
+            assert max(visits.values()) - min(visits.values()) <= 1
+
+
+def test_a_stream_of_new_keys_does_not_starve_the_old():
+    sampler = Sampler(0)
+    drawn = [
+        key for step in range(200) for key in sampler.draw({"old", *(f"{step}.{n}" for n in range(4))}, 2)
+    ]
+    assert drawn.count("old") > 40

@@ -1,0 +1,79 @@
+"""Flags, environment and YAML."""
+
+import pytest
+
+from neurons.commands.core_server import CoreServer
+from neurons.commands.core_validator import CoreValidator
+from neurons.commands.localnet import Localnet
+from protocol.errors import InputError
+from utils.log import printable
+from utils.settings import to_flags
+
+
+def test_flags_beat_the_environment_which_beats_yaml_which_beats_defaults(tmp_path, monkeypatch):
+    (path := tmp_path / "s.yaml").write_text(
+        "axon: {port: 1, max_queue: 1}\naxon.max_streams: 1\nneuron:\n  blacklist:\n    stake: 4\n"
+    )
+    monkeypatch.setenv("LOGITNET_AXON_PORT", "2")
+    monkeypatch.setenv("LOGITNET_AXON__MAX_QUEUE", "2")
+    server = CoreServer.parse(["--config", str(path), "--axon.port", "3"])
+    axon = server.axon
+    assert (axon.port, axon.max_queue, axon.max_streams, axon.ip) == (3, 2, 1, "127.0.0.1")
+    assert server.neuron.blacklist.stake == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "debug"),
+    [
+        ("--logging.debug true", "gpt2", True),
+        ("--logging.debug distilgpt2", "distilgpt2", True),
+        ("--logging.debug false distilgpt2", "distilgpt2", False),
+        ("distilgpt2 --logging.debug", "distilgpt2", True),
+        ("--neuron.model_name distilgpt2", "distilgpt2", False),
+    ],
+)
+def test_a_switch_never_swallows_the_model_nor_becomes_it(line, model, debug):
+    server = CoreServer.parse(line.split())
+    assert (server.neuron.model_name, server.logging.debug) == (model, debug)
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "message"),
+    [
+        (CoreServer, "--axon.prot 1", "unknown flag --axon.prot. Did you mean --axon.port?"),
+        (CoreServer, "--device cpu", "Did you mean --neuron.device?"),
+        (CoreServer, "--axon.port many", "--axon.port 'many'"),
+        (CoreServer, "--neuron.blacklist.stake -1", "--neuron.blacklist.stake '-1'"),
+        (CoreServer, "a b", "unexpected argument 'b'"),
+        (CoreServer, "a --neuron.model_name b", "MODEL is given twice"),
+        (CoreServer, "--wallet.hotkey ../x", "plain name"),
+        (CoreServer, "--config missing.yaml", "missing.yaml: No such file"),
+        (CoreValidator, "--dendrite.timeout nan", "--dendrite.timeout 'nan'"),
+        (CoreValidator, "--neuron.synapses next", "leaves out stream"),
+        (CoreValidator, "--neuron.synapses nxet", "next,lm,stream"),
+    ],
+)
+def test_a_mistake_is_named(command, line, message):
+    with pytest.raises(InputError) as caught:
+        command.parse(line.split())
+    assert message in str(caught.value)
+
+
+def test_settings_survive_being_passed_to_a_child():
+    flags = [
+        "--dataset.path",
+        "a b.txt",
+        "c",
+        "--logging.json",
+        "--neuron.synapses",
+        "stream,lm",
+        "--dataset.seed=0",
+    ]
+    given = Localnet.parse(["m1", "m2", *flags]).model_dump(
+        exclude_unset=True, by_alias=True, exclude={"models"}
+    )
+    assert CoreValidator.parse(to_flags(given)) == CoreValidator.parse(flags)
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\x1b[2J\n\u202e地") == "a\\x1b[2J\\n\\u202e地"
