@@ -19,6 +19,7 @@ class CoreValidator(ValidatorSettings):
 
     def run(self) -> None:
         from neurons.corpus.supply import Supply
+        from neurons.dashboard.history import History
         from neurons.network import join
         from neurons.presence import Presence
         from neurons.validator import scoreboard, table
@@ -36,6 +37,12 @@ class CoreValidator(ValidatorSettings):
             membership = stack.enter_context(join(self.registry, self.network))
             metrics = ValidatorMetrics(serve_metrics(self.prometheus.ip, self.prometheus.port))
             folder = state_folder(hotkey.address)
+            history = History(folder)
+            history.check()
+            if self.dashboard.port is not None:
+                from neurons.dashboard.server import serve_dashboard
+
+                stack.enter_context(serve_dashboard(self.dashboard, lambda: folder))
             supply = Supply(self.dataset, folder, reuse=self.dataset.reuse or not membership.chartered)
             stack.callback(supply.close)
             reference = self._load_reference() if self.neuron.asks("stream") else None
@@ -44,12 +51,12 @@ class CoreValidator(ValidatorSettings):
                 logger.warning("The reference model has changed, so every peer's bits per byte start again")
             dendrite = Dendrite(hotkey, network=membership.id, timeout=self.dendrite.timeout)
             examiner = Examiner(dendrite, reference, self.stream.timeout)
-            viewers = [stack.enter_context(table.display(self.table.columns == "all"))]
+            viewers = [history.record, stack.enter_context(table.display(self.table.columns == "all"))]
             presence = Presence(membership, hotkey)
             run_until_stopped(Validator(self, presence, board, supply, examiner, metrics, viewers).run())
 
     def check(self) -> None:
-        """Refuse now what would otherwise fail at the end of the first step, or look like every peer's fault."""
+        """Refuse now what would fail at the end of the first step, or look like every peer's fault."""
         import numpy as np
 
         from protocol.synapse import Query

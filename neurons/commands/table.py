@@ -1,11 +1,19 @@
 """logitnet table."""
 
 import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
 
 from neurons.config import validator
-from neurons.config.common import JsonFlag, Wallet
+from neurons.config.common import JsonFlag, UserPath, Wallet
 from neurons.validator.saved import find_folder, read_report
+from protocol.errors import InputError
+from protocol.storage import write_atomic
 from utils.settings import Command
+
+STDOUT = Path("-")
 
 
 class Table(Command):
@@ -15,12 +23,50 @@ class Table(Command):
     wallet: Wallet
     as_json: JsonFlag = False
     """Print the JSON report."""
+    html: UserPath | None = None
+    """Write the dashboard to this file, as one page that stands alone. With no file, print it."""
+    csv: UserPath | None = None
+    """Write the peers to this file, as a sheet. With no file, print it."""
+
+    @classmethod
+    def parse(cls, argv: Sequence[str], prog: str = "logitnet") -> Self:
+        words = [
+            f"{word}={STDOUT}" if word in ("--html", "--csv") and following.startswith("--") else word
+            for word, following in zip(argv, [*argv[1:], "--"], strict=False)
+        ]
+        return super().parse(words, prog)
 
     def run(self) -> None:
-        from neurons.validator.table import print_table
+        if self.as_json + [self.html, self.csv].count(STDOUT) > 1:
+            raise InputError("only one of --json, --html and --csv can be printed. Give the others a file.")
+        folder = find_folder(self.wallet)
+        report = read_report(folder)
+        if self.html:
+            from neurons.dashboard.history import History
+            from neurons.dashboard.pages import ranking_page
 
-        report = read_report(find_folder(self.wallet))
+            _write("--html", self.html, ranking_page(report, History(folder), alone=True))
+        if self.csv:
+            from neurons.dashboard.sheet import sheet
+
+            _write("--csv", self.csv, sheet(report))
         if self.as_json:
             print(json.dumps(report, indent=2))
-        else:
+        elif not self.html and not self.csv:
+            from neurons.validator.table import print_table
+
             print_table(report, self.table.columns == "all")
+
+
+def _write(flag: str, path: Path, text: str) -> None:
+    try:
+        if path == STDOUT:
+            sys.stdout.buffer.write(text.encode())
+        elif path.is_symlink() or (path.exists() and not path.is_file()):
+            path.write_bytes(text.encode())  # such as /dev/stdout, which a rename would replace
+        else:
+            write_atomic(path, text.encode())
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"{flag}: cannot write {path}: {error.strerror}.") from None

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from neurons.config.common import Compute, Logging, Prometheus, UserPath, Wallet
+from neurons.config.dashboard import Dashboard
 from neurons.config.dataset import ValidatorDataset
 from neurons.config.network import Network, Registry
 from utils.settings import Command, Section
@@ -102,6 +103,7 @@ class ValidatorSettings(Command):
     dendrite: Dendrite
     table: Table
     report: Report
+    dashboard: Dashboard
     wallet: Wallet
     registry: Registry
     network: Network

@@ -19,6 +19,7 @@ from neurons.validator.outcome import Failure, Outcome
 from neurons.validator.report import Report, build_report, weights
 from neurons.validator.sampler import CONTENDER_SHARE, Sampler
 from neurons.validator.saved import REPORT_FILE, state_folder
+from neurons.validator.summary import encode, summarise
 from neurons.validator.table import corpus_line
 from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind
@@ -139,4 +140,5 @@ class Validator:
         if self._report and earners:
             given = {hotkey: shares[hotkey] for hotkey in earners[:MAX_WEIGHTS]}
             membership, hotkey = self._presence.membership, self._presence.hotkey
-            await attempt("publish weights", lambda: membership.publish_weights(hotkey, given, b""))
+            summary = encode(summarise(self._report))
+            await attempt("publish weights", lambda: membership.publish_weights(hotkey, given, summary))

@@ -1,0 +1,121 @@
+"""Serving the pages over HTTP, from a thread of its own."""
+
+import contextlib
+import errno
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import uvicorn
+from loguru import logger
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from neurons.config import dashboard as config
+from neurons.dashboard import pages
+from neurons.dashboard.history import History
+from neurons.dashboard.sheet import sheet
+from neurons.validator.saved import read_report
+from protocol.endpoint import is_loopback, join_address
+from protocol.errors import InputError
+
+PORTS_TO_TRY = 100
+STOP_SECONDS = 2
+
+
+@contextlib.contextmanager
+def serve_dashboard(settings: config.Dashboard, find_folder: Callable[[], Path]) -> Iterator[None]:
+    """Serve the validator's folder that `find_folder` gives; it raises InputError while there is none."""
+    with _listen(settings) as listener:
+        app = _application(find_folder, {"localhost", *(name.lower() for name in settings.host_names)})
+        options = uvicorn.Config(
+            app, loop="asyncio", ws="none", lifespan="off", log_config=None, log_level="error"
+        )
+        server = uvicorn.Server(options)
+        thread = threading.Thread(target=server.run, args=([listener],), name="dashboard", daemon=True)
+        thread.start()
+        host = "localhost" if ip_address(settings.ip).is_unspecified else settings.ip
+        logger.info(f"Dashboard ready: http://{join_address(host, listener.getsockname()[1])}/")
+        if not is_loopback(settings.ip):
+            logger.warning("The dashboard has no password, and a failure's detail may quote your text.")
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            thread.join(STOP_SECONDS)
+
+
+def _listen(settings: config.Dashboard) -> socket.socket:
+    free = [*range(config.FIRST_PORT, config.FIRST_PORT + PORTS_TO_TRY), 0]
+    family = socket.AF_INET6 if ":" in settings.ip else socket.AF_INET
+    for port in free if settings.port is None else [settings.port]:
+        try:
+            return socket.create_server((settings.ip, port), family=family)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise InputError(
+                    f"cannot serve the dashboard on {join_address(settings.ip, port)}: "
+                    f"{error.strerror}. Check --dashboard.ip and --dashboard.port."
+                ) from None
+    raise InputError(f"port {settings.port} is in use. Choose another with --dashboard.port; 0 takes any.")
+
+
+def _is_ours(host_header: str, names: Collection[str]) -> bool:
+    """A hostile site can point its own name at this machine, but cannot make a browser send another."""
+    try:
+        host = urlsplit(f"//{host_header}").hostname or ""
+        return host in names or bool(ip_address(host))
+    except ValueError:
+        return False
+
+
+def _application(find_folder: Callable[[], Path], names: Collection[str]) -> Starlette:
+    async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        if not _is_ours(request.headers.get("host", ""), names):
+            return PlainTextResponse("Use localhost or an IP address, or set --dashboard.host_names.\n", 403)
+        response = await answer(request)
+        response.headers["Content-Security-Policy"] = f"{pages.policy()}; frame-ancestors 'none'"
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers["Cache-Control"] = "no-store"
+        return response
+
+    def page(request: Request) -> Response:
+        try:
+            folder = find_folder()
+            report = read_report(folder)
+            # An open page asks again and again, with the time of the report that it shows.
+            if request.query_params.get("shown") == str(report["time"]):
+                return Response(status_code=204)
+            if (hotkey := request.path_params.get("hotkey")) is None:
+                return HTMLResponse(pages.ranking_page(report, History(folder)))
+            for peer in report["peers"]:
+                if peer["hotkey"] == hotkey:
+                    return HTMLResponse(pages.peer_page(report, History(folder), peer))
+            notice = "The validator's latest report lists no peer with this hotkey."
+        except FileNotFoundError:
+            notice = "Waiting for the validator's first step."
+        except InputError as error:
+            notice = str(error)
+        return HTMLResponse(pages.notice_page(notice))
+
+    def download(request: Request) -> Response:
+        try:
+            report = read_report(find_folder())
+        except (FileNotFoundError, InputError):
+            return PlainTextResponse("There is no report yet.\n", 503)
+        if request.url.path.endswith(".csv"):
+            return Response(sheet(report), media_type="text/csv")
+        return JSONResponse(report)
+
+    routes = {"/": page, "/peer/{hotkey}": page, "/report.json": download, "/table.csv": download}
+    return Starlette(
+        routes=[Route(path, handler) for path, handler in routes.items()],
+        middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
+    )

@@ -1,0 +1,141 @@
+"""The summary that a validator signs and publishes with its weights, so that servers can learn why.
+
+It holds numbers and our own status words alone: a peer could echo the challenge in any text of its own.
+"""
+
+import json
+import zlib
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from protocol.registry.records import MAX_SUMMARY_BYTES
+
+FORMAT = 1
+KEY_CHARS = 8  # the end of a hotkey: 47 bits, of which 16 are its checksum
+MAX_PEERS = 8_192
+MAX_INFLATED_BYTES = 2 << 20
+DIGITS = 4
+
+Key = Annotated[str, Field(pattern=rf"^[0-9A-Za-z]{{{KEY_CHARS}}}$")]
+Word = Annotated[str, Field(pattern=r"^[a-z ]{1,20}$")]
+Count = Annotated[int, Field(ge=0, lt=1 << 40)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[float, Field(ge=-1e6, le=1e6)]
+
+
+class SummaryError(ValueError):
+    """A summary cannot be read. The message is our own, and says why."""
+
+
+class _Checked(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Standing(_Checked):
+    key: Key
+    status: Word
+    weight: Share
+    loss: Amount | None  # the rule's: bpb or nvLoss
+    interval: Amount | None
+    warmth: Share
+    title: Share | None
+    updates: Count
+    answers: Count
+    missed: Share  # the running share of steps that failed
+    failures: Annotated[dict[Word, Count], Field(max_length=16)]
+    seconds: Amount | None
+
+
+class Summary(_Checked):
+    step: Count
+    rule: Literal["stream", "next"]
+    timeout: Annotated[float, Field(gt=0)]
+    champion: Key | None
+    champion_share: Share
+    omitted: Count = 0  # peers that did not fit
+    peers: Annotated[list[Standing], Field(max_length=MAX_PEERS)]
+
+    @cached_property
+    def standings(self) -> dict[str, Standing]:
+        return {peer.key: peer for peer in self.peers}
+
+    @cached_property
+    def leader(self) -> Standing | None:
+        """The lowest loss among the peers that answered last time."""
+        answering = [peer for peer in self.peers if peer.status == "ok" and peer.loss is not None]
+        return min(answering, key=lambda peer: peer.loss or 0, default=None)
+
+
+def short_key(hotkey: str) -> str:
+    return hotkey[-KEY_CHARS:]
+
+
+def summarise(report: dict[str, Any]) -> Summary:
+    return Summary(
+        step=report["step"],
+        rule=report["rule"],
+        timeout=report["timeout"],
+        champion=report["champion"] and short_key(report["champion"]),
+        champion_share=report["champion_share"],
+        omitted=max(0, len(report["peers"]) - MAX_PEERS),
+        peers=[_standing(peer, report["rule"] == "stream") for peer in report["peers"][:MAX_PEERS]],
+    )
+
+
+def _standing(peer: dict[str, Any], stream: bool) -> Standing:
+    failed = sum(peer["failures"].values())
+    return Standing(
+        key=short_key(peer["hotkey"]),
+        status=peer["status"],
+        weight=_round(peer["weight"], 3),
+        loss=_round(peer["bpb" if stream else "nvLoss"], DIGITS),
+        interval=_round(peer["bpb_ci"] if stream else None, 2),
+        warmth=round(peer["warmth"], 2),
+        title=round(peer["title"] or 0.0, 2) if stream else None,
+        updates=peer["updates"],
+        answers=peer["answers"] if stream else peer["updates"] - failed,
+        missed=round(peer.get("missed", failed / max(1, peer["updates"])) or 0.0, 2),
+        failures=peer["failures"],
+        seconds=_round(peer["streamTime" if stream else "nTime"], 2),
+    )
+
+
+def _round(value: float | None, digits: int) -> Any:
+    return None if value is None else float(f"{value:.{digits}g}")
+
+
+def encode(summary: Summary) -> bytes:
+    """JSON under zlib, with the peers in columns. Those that do not fit are the healthy ones last in rank."""
+    first = {summary.champion, summary.leader and summary.leader.key}
+    peers = sorted(summary.peers, key=lambda p: (p.key not in first, p.status == "gone", p.status == "ok"))
+    while True:
+        fields = summary.model_dump(exclude={"peers"}) | {
+            "format": FORMAT,
+            "omitted": summary.omitted + len(summary.peers) - len(peers),
+            "peers": {name: [getattr(peer, name) for peer in peers] for name in Standing.model_fields},
+        }
+        data = zlib.compress(json.dumps(fields, separators=(",", ":")).encode())
+        if len(data) <= MAX_SUMMARY_BYTES:
+            return data
+        peers = peers[: int(0.98 * len(peers) * MAX_SUMMARY_BYTES / len(data))]
+
+
+def decode(data: bytes) -> Summary:
+    """`data` is a stranger's. Keys that this version does not know are ignored."""
+    inflater = zlib.decompressobj()
+    try:
+        text = inflater.decompress(data, MAX_INFLATED_BYTES)
+        if not inflater.eof:
+            raise ValueError
+        fields = json.loads(text)
+        if fields["format"] == FORMAT:
+            columns = {name: fields["peers"][name][: MAX_PEERS + 1] for name in Standing.model_fields}
+            rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+            return Summary.model_validate(fields | {"peers": rows})
+        if not fields["format"] > FORMAT:
+            raise ValueError
+    except (zlib.error, ValueError, TypeError, KeyError, RecursionError):
+        raise SummaryError("its summary is damaged" if data else "it published no summary") from None
+    raise SummaryError("its summary has a newer format; upgrade logitnet to read it")
