@@ -219,7 +219,7 @@ def _normalisers(*steps):
 
 
 HOSTILE_TOKENIZERS = {
-    "loops": _normalisers(*[_replace(r"(.*){1,3}\x00", "")] * 5_000),
+    "loops": _normalisers(*[_replace(r"(.*)(.*)\1\2[^ -~]", "")] * 5_000),
     "panics": {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}},
     "explodes": _normalisers(*[_replace(".", "x" * 100)] * 8),
     "multiplies": _normalisers(_replace(".", "~" * 10)),

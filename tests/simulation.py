@@ -62,7 +62,7 @@ class Simulation:
         return with_title - (1 - share) * without
 
     def challengers_win(self, count, ratio, steps):
-        """Whether, in a copy of this run, newcomers with `ratio` of the champion's bits ever take its title."""
+        """Whether, in a copy of this run, newcomers with `ratio` of the champion's bits take its title."""
         run = copy.deepcopy(self)
         newcomers = {f"new {at}": ratio * run.truth[run.board.champion] for at in range(count)}
         run.truth |= newcomers

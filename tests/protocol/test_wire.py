@@ -294,17 +294,17 @@ async def test_fuzzed_stream_moves_never_cause_an_internal_error():
     ]
     service = Honest()
     service.predict = lambda histories: np.ones((len(histories), 400))
-    async with serving(service, observe=lambda *seen: outcomes.append(seen[1])) as server:
-        async with Dendrite().connect(server.endpoint) as line:
-            for turn in range(90):
-                with contextlib.suppress(QueryError):
-                    async with line.stream(service.vocabulary) as stream:
-                        for move in moves[: turn % 3]:
-                            await stream._play(move)
-                        await stream._call.write(
-                            next(mutations(moves[turn % 3].SerializeToString(), dice, 1))
-                        )
-                        await stream._receive()
+    async with (
+        serving(service, observe=lambda *seen: outcomes.append(seen[1])) as server,
+        Dendrite().connect(server.endpoint) as line,
+    ):
+        for turn in range(90):
+            with contextlib.suppress(QueryError):
+                async with line.stream(service.vocabulary) as stream:
+                    for move in moves[: turn % 3]:
+                        await stream._play(move)
+                    await stream._call.write(next(mutations(moves[turn % 3].SerializeToString(), dice, 1)))
+                    await stream._receive()
     assert outcomes.count("bad request") > 45
     assert "server error" not in outcomes
     assert service.open_streams == 0

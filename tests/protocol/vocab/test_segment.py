@@ -44,7 +44,7 @@ async def cut(vocabulary, context, span):
     [
         ("google-t5/t5-small", " Paris\nand Rome", [b" Paris", None, b"and", b" Rome"]),
         ("google-t5/t5-small", "ian food", [b"i", b"an", b" food"]),
-        (SMOLLM2, " odd\x04 unbelievable", [b" odd", None, b" unbelievable"]),
+        (SMOLLM2, " odd\x04 unbelievable", [b" odd", None, b" unbelie", b"vable"]),
     ],
 )
 async def test_only_the_piece_that_fails_is_repaired(name, span, expected):
@@ -52,7 +52,7 @@ async def test_only_the_piece_that_fails_is_repaired(name, span, expected):
 
     vocabulary = load_tokenizer(name).vocabulary
     pieces = spelled(vocabulary, await cut(vocabulary, "The capital of Canad", span))
-    assert pieces == expected or (b"".join(pieces) == span.encode() and pieces[-1] == expected[-1])
+    assert pieces == expected
 
 
 @pytest.mark.parametrize("name", HOSTILE_TOKENIZERS)

@@ -1,0 +1,22 @@
+"""Fetch every hub model that the tests use: `python -m tests.downloads`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from huggingface_hub import snapshot_download
+
+from tests.support import DISTILGPT2, GPT2, PYTHIA, SMOLLM2
+
+TOKENIZER = [
+    "config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "*.model",
+]
+MODEL = [*TOKENIZER, "generation_config.json", "model.safetensors"]
+FILES = {GPT2: MODEL, DISTILGPT2: MODEL, PYTHIA: MODEL, SMOLLM2: MODEL, "google-t5/t5-small": TOKENIZER}
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: snapshot_download(name, allow_patterns=FILES[name]), FILES))
