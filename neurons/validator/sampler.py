@@ -7,28 +7,25 @@ CONTENDER_SHARE = 4  # under the stream rule, up to one seat in this many goes t
 
 
 class Sampler:
-    """Deals from a shuffled deck, so every peer is asked once before any is dealt twice."""
+    """Deals from a shuffled deck, so every peer is asked once before any is dealt twice.
+
+    A newcomer waits for the next deck. Put into this one, a stream of new keys would keep it from ending.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self._random = random.Random(seed)
         self._deck: list[str] = []
-        self._dealt: set[str] = set()
 
     def draw(self, hotkeys: Collection[str], count: int, favoured: Sequence[str] = ()) -> list[str]:
         """Up to `count` of `hotkeys`: all of `favoured`, and the rest from the deck."""
         if len(hotkeys) <= count:
             return sorted(hotkeys)
-        self._dealt.intersection_update(hotkeys)
         self._deck = [hotkey for hotkey in self._deck if hotkey in hotkeys]
-        # Newcomers go anywhere in the deck: on top, a stream of new keys would starve the rest.
-        for hotkey in sorted(set(hotkeys) - self._dealt - set(self._deck)):
-            self._deck.insert(self._random.randint(0, len(self._deck)), hotkey)
         drawn = list(favoured)
         while len(drawn) < count:
             if not self._deck:
                 others = sorted(set(hotkeys) - set(drawn))
-                self._deck, self._dealt = drawn + self._random.sample(others, len(others)), set()
-            self._dealt.add(hotkey := self._deck.pop())
-            if hotkey not in drawn:
+                self._deck = drawn + self._random.sample(others, len(others))
+            if (hotkey := self._deck.pop()) not in drawn:
                 drawn.append(hotkey)
         return drawn

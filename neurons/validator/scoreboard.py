@@ -9,6 +9,7 @@ from pathlib import Path
 from loguru import logger
 from pydantic import ConfigDict, TypeAdapter, with_config
 
+from neurons.validator.averages import Ema
 from neurons.validator.next_board import NextBoard
 from neurons.validator.outcome import Failure
 from neurons.validator.stream_board import StreamBoard
@@ -28,6 +29,7 @@ class Peer:
     last_seen: int  # the last step in which it was registered
     updates: int = 0  # steps in which it was asked
     failures: dict[str, int] = field(default_factory=dict)  # of the rule's synapse, by kind
+    missed: Ema = field(default_factory=Ema)  # its mean is the share of recent steps that failed
 
 
 @with_config(ConfigDict(allow_inf_nan=False, extra="forbid"))
@@ -62,6 +64,7 @@ class Scoreboard:
         for hotkey, failure in failures.items():
             peer = self.peers[hotkey]
             peer.updates += 1
+            peer.missed.add(float(failure is not None))
             if failure:
                 peer.failures[failure.kind] = peer.failures.get(failure.kind, 0) + 1
 
