@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from protocol.dendrite import Dendrite
     from protocol.endpoint import Endpoint
     from protocol.errors import FailureKind, QueryError
+    from protocol.generation import generate
     from protocol.identity import Hotkey
     from protocol.synapse import Query, Reply
 
-__all__ = ["Dendrite", "Endpoint", "FailureKind", "Hotkey", "Query", "QueryError", "Reply"]
+__all__ = ["Dendrite", "Endpoint", "FailureKind", "Hotkey", "Query", "QueryError", "Reply", "generate"]
 
 _MODULES = {
     "Dendrite": "dendrite",
@@ -21,6 +22,7 @@ _MODULES = {
     "Query": "synapse",
     "QueryError": "errors",
     "Reply": "synapse",
+    "generate": "generation",
 }
 
 

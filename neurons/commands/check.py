@@ -1,0 +1,108 @@
+"""logitnet check."""
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from neurons.config import validator
+from neurons.config.caller import Address, CallerWallet
+from neurons.config.common import Compute, JsonFlag, Logging
+from neurons.config.dataset import ValidatorDataset
+from neurons.config.network import Network
+from neurons.diagnosis.findings import Findings
+from protocol.errors import InputError, QueryError
+from utils.settings import Command
+
+CHECK_FORMAT = 1
+STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+
+class CheckedNeuron(Compute):
+    model_name: Annotated[str, Field(min_length=1)] | None = None
+    """A Hugging Face hub name, or a folder."""
+
+
+class Check(Command):
+    """Put a model, or a running server, through one validator step, and say what to fix.
+
+    The exit code is 1 if there is a problem.
+    """
+
+    positionals: ClassVar = {"MODEL": "neuron.model_name"}
+
+    address: Address | None = None
+    """Check the running server at this HOST:PORT, in place of a model. It is sent some of the text."""
+    as_json: JsonFlag = False
+    """Print JSON."""
+    neuron: CheckedNeuron
+    dataset: ValidatorDataset
+    stream: validator.Stream
+    dendrite: validator.Dendrite
+    wallet: CallerWallet
+    network: Network
+    logging: Logging
+
+    def run(self) -> int:
+        from neurons.diagnosis.prose import print_lines
+
+        if bool(self.address) == bool(self.neuron.model_name):
+            raise InputError("give either a MODEL, such as gpt2, or --address HOST:PORT.")
+        findings = Findings(figures={"model": self.neuron.model_name, "address": self.address})
+        asyncio.run(self._check(findings))
+        verdict = next((level for level in ("problem", "warning") if findings.count(level)), "ok")
+        if self.as_json:
+            items = list(map(dataclasses.asdict, findings.items))
+            report = {"format": CHECK_FORMAT, "verdict": verdict, **findings.figures, "findings": items}
+            print(json.dumps(report, indent=2))
+        else:
+            print_lines(self._lines(findings, verdict))
+        return int(verdict == "problem")
+
+    async def _check(self, findings: Findings) -> None:
+        from neurons.diagnosis.trial import draw_challenge
+        from protocol.charter import Charter
+
+        settings = validator.ValidatorSettings.model_construct(  # type: ignore[call-arg]
+            neuron=validator.ValidatorNeuron(device=self.neuron.device),
+            nucleus=validator.Nucleus(),
+            dataset=self.dataset,
+            stream=self.stream,
+            dendrite=self.dendrite,
+        )
+        challenge = await draw_challenge(settings)
+        try:
+            assert challenge.query
+            challenge.query.check()
+        except QueryError as error:
+            raise InputError(
+                f"no server would accept this batch ({error.detail}). "
+                "Lower --dataset.batch_size or --dataset.block_size."
+            ) from None
+        if self.address:
+            from neurons.diagnosis.check_address import check_address
+
+            network = Charter.load(self.network.charter).network if self.network.charter else None
+            await check_address(self.address, self.wallet.signer(), network, settings, challenge, findings)
+        elif self.neuron.model_name:
+            from neurons.diagnosis.check_model import check_model
+
+            await check_model(self.neuron.model_name, self.neuron, settings, challenge, findings)
+
+    def _lines(self, findings: Findings, verdict: str) -> Iterator[tuple[str, str, str]]:
+        yield "", str(self.address or self.neuron.model_name), "bold"
+        width = max(len(finding.name) for finding in findings.items)
+        for finding in findings.items:
+            lead = f"  {finding.level:<9}{finding.name:<{width}}  "
+            yield lead, finding.text, STYLES[finding.level]
+            if finding.fix:
+                yield " " * len(lead), finding.fix, ""
+        problems, warnings = findings.count("problem"), findings.count("warning")
+        if problems:
+            text = f"not ready: {problems} problem{'s' * (problems != 1)} to fix."
+        else:
+            text = "ready" + (f", with {warnings} warning{'s' * (warnings != 1)}." if warnings else ".")
+        yield "Verdict: ", text, f"bold {STYLES[verdict]}"

@@ -1,0 +1,105 @@
+"""logitnet explain."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from loguru import logger
+from pydantic import PositiveInt
+
+from neurons.config.common import JsonFlag, Logging
+from neurons.config.network import Network, Registry
+from neurons.validator.saved import REPORT_FILE, read_report, state_folder
+from protocol.errors import InputError
+from utils.settings import Command
+
+if TYPE_CHECKING:
+    from neurons.diagnosis.explanation import Explanation
+    from neurons.diagnosis.reasons import Reason
+
+EXPLAIN_FORMAT = 1
+
+
+class Explain(Command):
+    """Say why a server has the weight that it has, with the costliest cause first."""
+
+    positionals: ClassVar = {"PEER": "peer"}
+
+    peer: str
+    """A UID, a hotkey or its first letters, or a model's name, as `logitnet peers` shows them."""
+    validators: PositiveInt = 3
+    """Give the reasons of this many validators, those with the most stake."""
+    as_json: JsonFlag = False
+    """Print JSON."""
+    registry: Registry
+    network: Network
+    logging: Logging
+
+    def run(self) -> None:
+        from neurons.diagnosis.explanation import explain
+        from neurons.diagnosis.prose import print_lines
+        from neurons.network import visit
+
+        with visit(self.registry, self.network) as membership:
+            metagraph = membership.metagraph()
+        barred = frozenset(s.hotkey for s in metagraph.servers if not membership.may_dial(s.endpoint.address))
+        found = explain(self.peer, metagraph, list(_reports(membership.id)), barred, self.validators)
+        if self.as_json:
+            print(json.dumps(report(found), indent=2))
+        else:
+            print_lines(lines(found))
+
+
+def _reports(network: str) -> Iterator[dict[str, Any]]:
+    """Those of this machine's validators."""
+    for folder in sorted(state_folder("").glob(f"*/{REPORT_FILE}")):
+        try:
+            if (found := read_report(folder.parent)).get("network") == network:
+                yield found
+        except InputError as error:
+            logger.warning(str(error))
+
+
+def report(found: "Explanation") -> dict[str, Any]:
+    def plain(reasons: list["Reason"]) -> list[dict[str, str]]:
+        return [{"cause": reason.cause, "text": reason.text} for reason in reasons]
+
+    return {
+        "format": EXPLAIN_FORMAT,
+        **dataclasses.asdict(found.peer),
+        "incentive": found.incentive,
+        "cause": found.cause,
+        "network": plain(found.network),
+        "validators": [vars(opinion) | {"reasons": plain(opinion.reasons)} for opinion in found.opinions],
+    }
+
+
+def lines(found: "Explanation") -> Iterator[tuple[str, str, str]]:
+    network = [("", "", ""), *(("", reason.text, "") for reason in found.network)]
+    yield "", f"UID {found.peer.uid} ({found.peer.model}), hotkey {found.peer.hotkey}", "bold"
+    if found.network_first:
+        yield from network
+    for opinion in found.opinions:
+        stake = f" ({opinion.stake_share:.0%} of the stake)" if opinion.stake_share else ""
+        step = "" if opinion.step is None else f" at step {opinion.step:,}"
+        yield "", "", ""
+        yield (
+            "",
+            f"Validator {opinion.validator[:6]}…{stake} gave it weight {opinion.weight:.3f}{step}, "
+            f"{_span(opinion.age)} ago.",
+            "bold",
+        )
+        for number, reason in enumerate(opinion.reasons, 1):
+            yield f"  {number}. ", reason.text, ""
+        if opinion.detail:
+            yield "  Latest failure: ", opinion.detail, "dim"
+    if not found.network_first:
+        yield from network
+
+
+def _span(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,31 @@
+"""Settings of the commands that call servers without being a neuron."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from neurons.config.common import FileName, Wallet
+from neurons.wallet import DEFAULT_HOTKEY, hotkey_folder
+from protocol.endpoint import split_address
+from protocol.errors import QueryError
+from protocol.identity import Hotkey
+
+
+def _address(text: str) -> str:
+    try:
+        split_address(text)
+    except QueryError:
+        raise ValueError("must be HOST:PORT, such as 127.0.0.1:8091") from None
+    return text
+
+
+Address = Annotated[str, AfterValidator(_address)]
+
+
+class CallerWallet(Wallet):
+    hotkey: FileName | None = None
+    """The hotkey to sign with. Left out, `default` if the wallet has it, or else one with no stake."""
+
+    def signer(self) -> Hotkey:
+        path = hotkey_folder(self) / (self.hotkey or DEFAULT_HOTKEY)
+        return Hotkey.load(path) if self.hotkey or path.exists() else Hotkey.generate()

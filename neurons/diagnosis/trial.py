@@ -1,0 +1,117 @@
+"""One validator step against one server, by the validator's own examiner and scoreboard."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+from loguru import logger
+
+from neurons.config.validator import ValidatorSettings
+from neurons.corpus.supply import Supply
+from neurons.diagnosis.findings import Findings
+from neurons.diagnosis.remedies import remedy
+from neurons.validator.challenges import draw_challenges
+from neurons.validator.examiner import Challenge, Examiner
+from neurons.validator.outcome import Failure, Outcome
+from neurons.validator.reference import Reference
+from neurons.validator.stream_board import StreamBoard
+from protocol.dendrite import Dendrite
+from protocol.endpoint import Endpoint
+from protocol.errors import FailureKind, InputError
+from protocol.identity import Hotkey
+
+PATIENCE = 5  # times the timeout, so that a slow server learns by how much it is late
+TIGHT = 0.5  # of the timeout; two validators may ask at once
+FORWARD = "TextCausalLM, Next"
+STREAM = "TextCausalLMStream"
+
+
+async def draw_challenge(settings: ValidatorSettings) -> Challenge:
+    """The same rows every time unless a seed is given, so that two checks can be compared."""
+    dataset = settings.dataset.model_copy(update={"seed": settings.dataset.seed or 0})
+    logger.disable(Supply.__module__)  # its warnings about public and reused text are for validators
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            supply = Supply(dataset, Path(folder), reuse=True)
+            try:
+                return (await draw_challenges(supply, settings, 1))[0]
+            finally:
+                supply.close()
+    finally:
+        logger.enable(Supply.__module__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    settings: ValidatorSettings
+    challenge: Challenge
+    findings: Findings
+    endpoint: Endpoint
+    hotkey: Hotkey
+    network: str
+
+    async def forward(self) -> Failure | None:
+        outcome = await self._examine(None, dataclasses.replace(self.challenge, rows=[]))
+        if score := outcome.forward:
+            self._time(FORWARD, "nTime", score.seconds, self.settings.dendrite.timeout)
+            self.findings.figures |= score.losses
+            losses = ", ".join(f"{name} {value:.2f}" for name, value in sorted(score.losses.items()))
+            self.findings.add("Losses", f"{losses}, in nats")
+        return outcome.forward_failure
+
+    async def stream(self) -> Failure | None:
+        outcome = await self._examine(self._reference(), dataclasses.replace(self.challenge, query=None))
+        if outcome.stream and not outcome.stream_failure:
+            self._time(STREAM, "streamTime", outcome.stream.seconds, self.settings.stream.timeout)
+            self._judge(outcome)
+        return outcome.stream_failure
+
+    def fail(self, name: str, failure: Failure | None) -> None:
+        if failure:
+            meaning, fix = remedy(failure.kind)
+            self.findings.add(name, f"the server {meaning} ({failure.kind}: {failure.detail})", problem=fix)
+
+    async def _examine(self, reference: Reference | None, challenge: Challenge) -> Outcome:
+        settings = self.settings
+        dendrite = Dendrite(self.hotkey, network=self.network, timeout=PATIENCE * settings.dendrite.timeout)
+        examiner = Examiner(dendrite, reference, PATIENCE * settings.stream.timeout)
+        try:
+            return await examiner.examine(self.endpoint, challenge)
+        finally:
+            await examiner.close()
+
+    def _reference(self) -> Reference:
+        from neurons.model.loading import load_model
+
+        try:
+            return Reference(load_model(self.settings.stream.reference, self.settings.neuron))
+        except InputError as error:
+            raise InputError(f"--stream.reference: {error}") from error
+
+    def _time(self, name: str, key: str, seconds: float, timeout: float) -> None:
+        self.findings.figures[key] = seconds
+        fix = remedy(FailureKind.TIMEOUT)[1]
+        self.findings.add(
+            name,
+            f"answered in {seconds:.1f} s of the {timeout:g} s allowed",
+            warning=f"Two validators at once would time out. {fix}" if seconds > TIGHT * timeout else None,
+            problem=fix if seconds > timeout else None,
+        )
+
+    def _judge(self, outcome: Outcome) -> None:
+        board, stream = StreamBoard(), self.settings.stream
+        board.update({"": outcome}, {""}, stream.suspect_ratio)
+        standing, bpb, reference = board.peers[""], board.bpb(""), board.reference_bpb
+        if standing.failure:
+            meaning, fix = remedy(standing.failure.kind)
+            self.findings.add("Bits per byte", f"the server {meaning}", warning=fix)
+            return
+        interval = standing.excess.interval
+        assert bpb is not None and interval is not None and reference is not None
+        self.findings.figures |= {"bpb": bpb, "bpb_ci": interval, "reference_bpb": reference}
+        worse = "It predicts worse than that small model, so it will earn little. Serve a better one."
+        self.findings.add(
+            "Bits per byte",
+            f"{bpb:.3f} ± {interval:.3f}; the reference, {stream.reference}, takes {reference:.3f}",
+            warning=worse if bpb - interval > 1.01 * reference else None,
+        )
