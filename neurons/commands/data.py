@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from neurons.config.common import JsonFlag, Logging, UserPath
-from neurons.config.dataset import Dataset, TokenEncoding, ValidatorDataset
-from neurons.config.validator import Nucleus, Stream, ValidatorNeuron
+from neurons.config.dataset import Dataset, TokenEncoding
+from neurons.config.validator import ValidatorSettings
 from protocol.errors import InputError
 from utils.log import printable
 from utils.settings import Command
@@ -14,19 +14,14 @@ from utils.settings import Command
 MAX_LISTED_FILES = 10
 
 
-class Inspect(Command):
+class Inspect(ValidatorSettings):
     """Show what a corpus holds, and how long it will last a validator.
 
-    It takes the validator's flags for the size of a step.
+    It takes a validator's flags and settings file, for the size of a step.
     """
 
     positionals: ClassVar[dict[str, str]] = {"PATH": "dataset.path"}
 
-    dataset: ValidatorDataset
-    neuron: ValidatorNeuron
-    nucleus: Nucleus
-    stream: Stream
-    logging: Logging
     as_json: JsonFlag = False
     """Print the report as JSON."""
 
@@ -48,9 +43,9 @@ class Inspect(Command):
 
         def steps(peers: int) -> int:
             order = Order(
-                token_rows=self.dataset.batch_size * (self.neuron.asks("next") or self.neuron.asks("lm")),
+                token_rows=self.dataset.batch_size * any(self.topk),
                 row_tokens=self.dataset.block_size + self.neuron.validation_len,
-                span_rows=peers * (self.stream.rows or self.dataset.batch_size) * self.neuron.asks("stream"),
+                span_rows=peers * self.stream_rows * self.neuron.asks("stream"),
                 context_bytes=self.stream.context_bytes,
                 span_bytes=self.stream.span_bytes,
             )

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from loguru import logger
+
 from neurons.corpus.record import Record, field_name
 from utils.settings import suggestion
 
@@ -61,6 +63,8 @@ def choose_fields(record: Record, flag: str | None) -> tuple[str, ...]:
             f"cannot tell which field holds the text; the fields are {_listed(record)}. "
             "Choose with --dataset.field NAME, or PROMPT,RESPONSE."
         )
+    if found[0][0] not in USUAL_NAMES:
+        logger.info("{}: taking {!r}, the only field that can be text.", record.where, found[0][0])
     return found[0]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from neurons.config.dataset import Dataset
 from neurons.corpus.document import Document, make_document
 from neurons.corpus.fields import DIALOGUES, EXACT_PAIRS, USUAL_NAMES, choose_fields, lookup, named_fields
+from neurons.corpus.files import MAX_LINE_CHARS, too_long
 from neurons.corpus.formats.mds import PROMPT_COLUMN, read_mds
 from neurons.corpus.formats.plain import read_paragraphs
 from neurons.corpus.record import Record, Unreadable
@@ -97,6 +98,8 @@ def _piece(record: Record, name: str, value: Any, raw: str | None) -> str | list
                 f"({dtype.itemsize} bytes a token). Name its integers with --dataset.token_encoding."
             )
         value = np.frombuffer(value, dtype)
+    if isinstance(value, str | bytes | list | np.ndarray) and len(value) > MAX_LINE_CHARS:
+        raise too_long(record.where)
     if isinstance(value, np.ndarray):
         return list(value.tolist())
     if isinstance(value, list) and all(type(item) is int for item in value):

@@ -10,6 +10,7 @@ from pathlib import Path
 from loguru import logger
 
 from protocol.errors import InputError
+from protocol.storage import home
 from utils.settings import suggestion
 
 MDS_INDEX = "index.json"
@@ -92,6 +93,7 @@ def _add(path: Path, found: Found, seen: set[str], *, named: bool) -> None:
             seen.add(str(Path(real) / MDS_INDEX))
             found.sources.append(Source(path, "mds"))
         else:
+            seen.add(os.path.realpath(home()))  # keys and reports are never text to send
             for child in _children(path):
                 _add(child, found, seen, named=False)
     elif ".mds" in path.suffixes:

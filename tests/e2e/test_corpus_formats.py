@@ -2,7 +2,7 @@ import json
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.prepare import prepare
-from tests.corpus.samples import numbered, write_text
+from tests.neurons.corpus.samples import numbered, write_text
 from tests.support import Process, run
 from tests.tiny import tiny_gpt2
 

@@ -4,7 +4,7 @@ import contextlib
 import csv
 import statistics
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,13 +16,22 @@ SAMPLE_LINES = 200
 SAMPLE_CHARS = 1 << 20
 MAX_TITLE_ROWS = 20
 MAX_NAME_WORDS = 6
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    delimiter: str
+    quoted: bool = True
+    padded: bool = False  # a space follows each delimiter
+
+
 # Many programs write TSV with no quoting at all, so that a quotation mark is only text.
-DIALECTS = [(",", True), ("\t", True), (";", True), ("|", True), ("\t", False)]
+DIALECTS = [*map(_Dialect, ",\t;|"), _Dialect("\t", quoted=False)]
 
 
 @dataclass(frozen=True)
 class _Header:
-    dialect: tuple[str, bool]
+    dialect: _Dialect
     names: list[str]
     last_line: int
 
@@ -48,21 +57,21 @@ def read_delimited(path: Path, encoding: str | None, names: Collection[str]) -> 
         if len(cells) < width or _width(cells) > len(header.names):
             raise InputError(
                 f"{where}: the row has {len(cells)} columns and the header {width}. "
-                f"Put quotes round a cell that holds {header.dialect[0]!r} or a line break."
+                f"Put quotes round a cell that holds {header.dialect.delimiter!r} or a line break."
             )
         if [field_name(cell) for cell in cells[:width]] != header.names[:width]:  # repeated by `cat`
             yield Record({n: cell for n, cell in zip(header.names, cells, strict=False) if n} | twice, where)
 
 
 def _rows(
-    path: Path, lines: Iterable[str], dialect: tuple[str, bool], skip: int = 0
+    path: Path, lines: Iterable[str], dialect: _Dialect, skip: int = 0
 ) -> Iterator[tuple[int, int, list[str]]]:
     """The first line, last line and cells of each row that is not blank."""
-    delimiter, quoted = dialect
     reader = csv.reader(
         islice(lines, skip, None),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.padded,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         strict=True,
     )
     first = skip + 1
@@ -88,19 +97,27 @@ def _find_header(sample: list[str], known: Collection[str]) -> _Header | None:
     """Of each dialect's header: one with a known name, then the widest that fits, then the best fit."""
     candidates = []
     for dialect in DIALECTS:
-        rows = []
-        with contextlib.suppress(InputError):  # the sample may end inside a cell
-            for row in _rows(Path(), sample, dialect):
-                rows.append(row)
+        rows = _sample_rows(sample, dialect)
         if (at := _header_row([cells for _, _, cells in rows], known)) is None:
             continue
-        names = [field_name(cell) for cell in rows[at][2]]
+        _, last_line, cells = rows[at]
+        if len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+            dialect = replace(dialect, padded=True)
+            rows[at + 1 :] = _sample_rows(sample, dialect, last_line)
+        names = [field_name(cell) for cell in cells]
         fits = [len(row) >= _width(names) and _width(row) <= len(names) for _, _, row in rows[at + 1 :]]
         fit = (sum(fits) + 1) / (len(fits) + 1)
         stopped_early = len(sample) < SAMPLE_LINES and "".join(sample[rows[-1][1] :]).strip() != ""
         score = (any(name in known for name in names), _width(names) * (fit >= 0.5), fit, not stopped_early)
-        candidates.append((score, _Header(dialect, names, rows[at][1])))
+        candidates.append((score, _Header(dialect, names, last_line)))
     return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
+
+
+def _sample_rows(sample: list[str], dialect: _Dialect, skip: int = 0) -> list[tuple[int, int, list[str]]]:
+    rows: list[tuple[int, int, list[str]]] = []
+    with contextlib.suppress(InputError):  # the sample may end inside a cell
+        rows.extend(_rows(Path(), sample, dialect, skip))
+    return rows
 
 
 def _header_row(rows: list[list[str]], known: Collection[str]) -> int | None:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from protocol.errors import InputError
 
 MAX_NESTING = 64
 WRAPPERS = ("data", "documents", "records", "rows", "items", "texts", "examples", "questions", "train")
+MAX_WRAPPER_TRIES = 20
 VISIBLE = re.compile(r"[^\s\ufeff]")
 DECODER = json.JSONDecoder(strict=False)
 
@@ -105,7 +107,8 @@ class _Scanner:
         if self._values or self.peek() != "{":
             return False
         keys = "|".join(WRAPPERS)
-        for found in re.finditer(rf'"(?:{keys})"\s*:\s*(?=\[\s*[{{"])', self._text, re.IGNORECASE):
+        openings = re.finditer(rf'"(?:{keys})"\s*:\s*(?=\[\s*[{{"])', self._text, re.IGNORECASE)
+        for found in islice(openings, MAX_WRAPPER_TRIES):
             try:
                 before = DECODER.decode(self._text[self._at : found.end()] + "0}")
             except json.JSONDecodeError as error:

@@ -4,9 +4,10 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from neurons.corpus.files import check_expansion, read_bytes
-from neurons.corpus.record import Record, make_record
+from neurons.corpus.record import Record, Unreadable, make_record
 from neurons.corpus.sources import COMPRESSED
 from protocol.errors import InputError
 
@@ -32,8 +33,17 @@ def read_parquet(path: Path) -> Iterator[Record]:
             check_expansion(path, sum(group.total_byte_size for group in groups), size)
             for batch in file.iter_batches(BATCH_ROWS, use_threads=False):
                 check_expansion(path, total := total + batch.nbytes, size)  # dictionaries expand as well
-                for values in batch.to_pylist():
+                for values in zip(*map(_values, batch.columns), strict=True):
                     number += 1
-                    yield make_record(values, f"{path}, row {number}")
+                    yield make_record(
+                        dict(zip(batch.schema.names, values, strict=True)), f"{path}, row {number}"
+                    )
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise InputError(f"cannot read {path} as Parquet: {str(error).splitlines()[0]}") from error
+
+
+def _values(column: Any) -> list[Any]:
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError) as error:  # such as times in nanoseconds, which need pandas
+        return [Unreadable(f"a column of {column.type} cannot be read: {error}")] * len(column)

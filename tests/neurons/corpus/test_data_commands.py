@@ -13,7 +13,7 @@ from neurons.corpus.formats import mds_writer
 from neurons.corpus.formats.mds import read_mds
 from neurons.corpus.supply import Order, OutOfText, Supply
 from protocol.errors import InputError
-from tests.corpus.samples import numbered, texts, write_text
+from tests.neurons.corpus.samples import numbered, texts, write_text
 from tests.support import PYTHIA, Process, run, shared, wait_for
 
 

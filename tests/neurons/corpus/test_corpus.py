@@ -9,7 +9,7 @@ from neurons.config.dataset import Dataset
 from neurons.corpus import cache
 from neurons.corpus.corpus import open_corpus
 from protocol.errors import InputError
-from tests.corpus.samples import numbered, texts, write_text
+from tests.neurons.corpus.samples import numbered, texts, write_text
 from tests.support import ROOT
 
 
@@ -22,6 +22,13 @@ def test_folders_and_globs_give_each_file_once_in_order(tmp_path):
     assert texts(root / "deep/c.txt", root / "*.txt", root / "b.txt") == ["from deep/c.txt", "from b.txt"]
     assert texts(root / "a[1].md") == ["from a[1].md"]
     assert list(open_corpus(Dataset(path=[root])).skipped) == [root / "photo.png"]
+
+
+def test_a_folder_that_holds_logitnet_home_does_not_read_it(tmp_path, home):
+    write_text(home / "notes/a.txt", ["Private state"])
+    write_text(tmp_path / "b.txt", ["Some words"])
+    assert texts(tmp_path) == ["Some words"]
+    assert texts(home / "notes") == ["Private state"]
 
 
 def test_a_missing_path_is_an_error_with_a_suggestion(tmp_path):
@@ -103,7 +110,7 @@ def test_a_copy_that_is_cut_short_is_made_again(tmp_path, home, keep):
 def test_processes_that_index_at_once_agree_and_import_no_torch(tmp_path):
     path = write_text(tmp_path / "a.txt", ["Some words"] * 50_000)
     code = (
-        "import sys; from neurons.corpus import supply; from tests.corpus.samples import texts;"
+        "import sys; from neurons.corpus import supply; from tests.neurons.corpus.samples import texts;"
         "print(flush=True); input();"
         "print(len(texts(sys.argv[1])), {'torch', 'transformers'} & set(sys.modules))"
     )

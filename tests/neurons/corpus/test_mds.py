@@ -9,7 +9,7 @@ from neurons.config.dataset import Dataset
 from neurons.corpus.corpus import open_corpus
 from protocol.errors import InputError
 from protocol.vocab.standard import standard_vocabulary
-from tests.corpus.samples import texts, write_mds
+from tests.neurons.corpus.samples import texts, write_mds
 from tests.support import shared
 
 THE_DOG_IS = (464, 3290, 318)

@@ -15,7 +15,7 @@ from neurons.corpus import files
 from neurons.corpus.corpus import open_corpus
 from neurons.corpus.records import read_records
 from protocol.errors import InputError
-from tests.corpus.samples import texts
+from tests.neurons.corpus.samples import texts
 
 DOCUMENTS = [
     'She said, "naïve; is it not?"\nIt was | more or less.',
@@ -39,7 +39,8 @@ def json_lines(records):
 
 def parquet(records):
     file = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file)
+    times = pyarrow.array([1] * len(records), pyarrow.timestamp("ns"))  # as pandas writes them
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records).append_column("seen", times), file)
     return file.getvalue()
 
 
@@ -102,6 +103,7 @@ LAYOUTS = {
     "one-column.csv": table(";", [{"text": text} for text in DOCUMENTS]),
     "own-name.csv": "My export\n"
     + table(",", [{"no": at, "essay": text} for at, text in enumerate(DOCUMENTS)]),
+    "padded.csv": "id, text\n" + "".join(f"1, {table(',', [{'': text}])[3:]}" for text in DOCUMENTS),
     "joined.csv": table(",", RECORDS[:1]) + table(",", RECORDS[1:]),
     "case.jsonl": json_lines({"Content": text} for text in DOCUMENTS),
     "own-name.jsonl": json_lines({"doc_id": "a1", "essay": text} for text in DOCUMENTS),

@@ -16,7 +16,7 @@ from neurons.corpus.prepare import prepare
 from neurons.corpus.supply import Finished, Order, OutOfText, Supply
 from protocol.errors import InputError
 from protocol.vocab.standard import standard_vocabulary
-from tests.corpus.samples import numbered, write_text
+from tests.neurons.corpus.samples import numbered, write_text
 from tests.support import shared
 
 BOTH = Order(token_rows=2, row_tokens=72, span_rows=6, context_bytes=160, span_bytes=160)
