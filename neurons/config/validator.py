@@ -71,9 +71,9 @@ class Dendrite(Section):
 class Stream(Section):
     rows: Annotated[int, Field(ge=2, le=256)] | None = None
     """Rows in each peer's challenge. Left out, --dataset.batch_size."""
-    context_bytes: Annotated[int, Field(ge=16, le=8_192)] = 160
+    context_bytes: Annotated[int, Field(ge=16, le=8_192)] = 96
     """About how much text a server reads before it predicts."""
-    span_bytes: Annotated[int, Field(ge=16, le=2_048)] = 160
+    span_bytes: Annotated[int, Field(ge=16, le=2_048)] = 224
     """About how much text is scored in a row."""
     timeout: PositiveFloat = 60
     """Seconds for a whole challenge. A localnet scales this too."""
