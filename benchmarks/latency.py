@@ -1,0 +1,60 @@
+"""A default TextCausalLMStream challenge to gpt2, with and without round-trip delay added on loopback."""
+
+import argparse
+import asyncio
+import contextlib
+
+from benchmarks import live
+from benchmarks.harness import data_file, machine, print_table
+from neurons.config.validator import Stream
+from protocol import Endpoint
+from protocol.endpoint import split_address
+from tests.support import GPT2
+
+
+@contextlib.asynccontextmanager
+async def delayed(endpoint, seconds):
+    """A TCP relay to `endpoint` that holds every byte for `seconds` each way."""
+    loop = asyncio.get_running_loop()
+
+    async def carry(reader, writer):
+        with contextlib.suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                loop.call_later(seconds, writer.write, data)
+        loop.call_later(seconds, writer.close)
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*split_address(endpoint.address))
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as listener:
+        yield Endpoint(f"127.0.0.1:{listener.sockets[0].getsockname()[1]}")
+
+
+async def measure(server, text, round_trip):
+    async with live.validator(text, "--neuron.synapses=stream") as (examiner, draw):
+        (challenge,) = await draw(1)
+        async with delayed(server.endpoint, round_trip / 2) as far:
+            outcomes = [await examiner.examine(endpoint, challenge) for endpoint in (server.endpoint, far)]
+    return [o.stream_failure.kind if o.stream_failure else f"{o.stream.seconds:.1f}" for o in outcomes]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.latency", description=__doc__)
+    parser.add_argument("texts", nargs="*", default=["prose.txt", "multilingual.txt"])
+    parser.add_argument("--milliseconds", type=float, default=100)
+    options = parser.parse_args()
+    print(f"{machine()}; the timeout is {Stream().timeout:g} s")
+    with live.server(GPT2) as server:
+        print_table(
+            ["text", "seconds on loopback", f"with {options.milliseconds:g} ms of round trip"],
+            (
+                (name, *asyncio.run(measure(server, data_file(name), options.milliseconds / 1000)))
+                for name in options.texts
+            ),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Five real models on one localnet, ranked by one rule and then by the other."""
+
+import argparse
+import os
+import subprocess
+
+from benchmarks.harness import data_file
+from benchmarks.live import scratch_home
+from tests.support import BIN, DISTILGPT2, GPT2, PYTHIA, SMOLLM2
+
+# Best first, by their bits per byte on prose.txt with the weights in hand.
+MODELS = [SMOLLM2, GPT2, "EleutherAI/pythia-160m", DISTILGPT2, PYTHIA]
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.ranking", description=__doc__)
+    parser.add_argument("--text", type=data_file, default="prose.txt")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--rules", nargs="+", choices=["stream", "next"], default=["stream", "next"])
+    options, more = parser.parse_known_args()
+    for rule in options.rules:
+        flags = [f"--neuron.rule={rule}", f"--neuron.synapses={rule}", f"--neuron.max_steps={options.steps}"]
+        line = [BIN / "logitnet", "localnet", *MODELS, f"--dataset.path={options.text}", *flags, *more]
+        with scratch_home() as home:
+            environment = os.environ | {"LOGITNET_HOME": str(home), "COLUMNS": "100"}
+            subprocess.run(line, env=environment, stdout=subprocess.DEVNULL, check=True)
+            subprocess.run([BIN / "logitnet", "table"], env=environment, check=True)
+        print(flush=True)
+
+
+if __name__ == "__main__":
+    main()
