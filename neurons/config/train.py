@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from neurons.config.common import Compute, UserPath
+from neurons.config.dataset import Dataset
 from utils.settings import Section
 
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -22,6 +23,15 @@ class TrainNeuron(Compute):
     """The hub name or folder of the model to start from."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The arithmetic of training; auto is float32. The weights are float32 either way."""
+
+
+class TrainDataset(Dataset):
+    path: list[UserPath] = Field(default_factory=list)
+    """The text to train on: files, folders and globs of any kind of corpus, or of questions."""
+    batch_size: PositiveInt = 4
+    """Rows in a batch."""
+    block_size: Annotated[int, Field(ge=2)] = 128
+    """The model's tokens in a row of plain text, up to its window."""
 
 
 class Learning(Section):

@@ -38,6 +38,11 @@ class Federation:
             self._sum(shared if trained else shared.zero_())
             weight.detach().copy_(shared.div_(contributors))
 
+    def leave(self) -> None:
+        """Nothing can be gathered or averaged after this."""
+        if self.size > 1 and distributed.is_initialized():
+            distributed.destroy_process_group()
+
     def _sum(self, tensor: Tensor) -> None:
         if self.size > 1:
             with _explained("another participant has stopped, or has not answered"):
@@ -58,10 +63,11 @@ def join(timeout: float) -> Iterator[Federation]:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     with _explained("could not meet the other participants"):
         distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+    federation = Federation(distributed.get_rank(), distributed.get_world_size())
     try:
-        yield Federation(distributed.get_rank(), distributed.get_world_size())
+        yield federation
     finally:
-        distributed.destroy_process_group()
+        federation.leave()
 
 
 @contextmanager

@@ -48,6 +48,7 @@ def train(neuron: TrainNeuron, dataset: Dataset, settings: Train, folder: Path, 
         run = Run(trainer, settings, output, dataset.seed)
         finished = run.drive()
         if finished:
+            group.leave()  # within a group, transformers saves a model on rank 0 only
             output.export(model, tokenizer)
     progress = trainer.progress
     counts = progress.step, progress.round, progress.skipped, data.skipped_documents

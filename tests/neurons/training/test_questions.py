@@ -1,0 +1,47 @@
+import pytest
+
+from neurons.training.questions import Question, holds_questions, read_questions
+from protocol.errors import InputError
+from tests.learners import write_records
+
+SKY = Question("other", "Sky?", ("red", "blue"), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("q.jsonl", '{"question": "Sky?", "choices": ["red", "blue"], "answer": "B"}'),
+        ("q.jsonl", '{"Question": " Sky? ", "Options": ["red", "blue"], "Answer": "(b)"}'),
+        ("q.jsonl", '{"question": "Sky?", "choices": ["red", "blue"], "answer": 1}'),
+        ("q.jsonl", '{"question": "Sky?", "options": {"A": "red", "B": "blue"}, "answer": "blue"}'),
+        (
+            "q.json",
+            '[{"question":"Sky?","choices":{"text":["red","blue"],"label":["1","2"]},"answerKey":"2"}]',
+        ),
+        ("q.csv", "My quiz\n\nQuestion;A;B;C;Answer\r\nSky?;red;blue;;B\r\n"),
+        ("q.csv", 'question,choices,answer\nSky?,"[""red"", ""blue""]",1\n'),
+    ],
+)
+def test_common_layouts_give_the_same_question(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert holds_questions(tmp_path / name, None)
+    assert read_questions(tmp_path / name, None) == [SKY]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"answer": "C"}, "names none of the 2 choices"),
+        ({"answer": 2}, "its index from 0"),
+        ({"answer": None}, "the answer must be text"),
+        ({"answer": "1", "choices": ["1", "2"]}, "Give its letter"),
+        ({"choices": ["red"]}, "needs 2 to 26 choices"),
+        ({"choices": "red, blue"}, "must be a JSON list"),
+        ({"choices": ["red", " "]}, "a choice must be text"),
+        ({"question": "\ud800"}, "not valid Unicode"),
+    ],
+)
+def test_a_bad_question_is_named_by_its_line(tmp_path, change, message):
+    good = {"question": "Sky?", "choices": ["red", "blue"], "answer": "B"}
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
+        read_questions(write_records(tmp_path / "q.jsonl", [good, good | change]), None)
