@@ -3,11 +3,14 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from protocol.admission import Admission
+from utils.log import printable
 from utils.metrics import LATENCY_BUCKETS
 
 
 class ServerMetrics:
-    def __init__(self, registry: CollectorRegistry, admission: Admission) -> None:
+    def __init__(self, registry: CollectorRegistry, admission: Admission, hotkey: str, model: str) -> None:
+        info = Gauge("logitnet_server_info", "Who this server is.", ["hotkey", "model"], registry=registry)
+        info.labels(hotkey, printable(model)).set(1)
         self._queries = Counter(
             "logitnet_server_queries", "Queries received.", ["synapse", "outcome"], registry=registry
         )

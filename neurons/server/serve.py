@@ -36,7 +36,7 @@ async def serve(
     )
     await presence.refresh()
     admission = Admission(policy, lambda caller: presence.metagraph.stake(caller))
-    metrics = ServerMetrics(registry, admission)
+    metrics = ServerMetrics(registry, admission, hotkey.address, service.model)
     metrics.incentive.set_function(
         lambda: sum(peer.incentive for peer in presence.metagraph.servers if peer.hotkey == hotkey.address)
     )

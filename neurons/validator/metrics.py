@@ -1,4 +1,4 @@
-"""The validator's metrics. Labels come from fixed lists, and from the UIDs of the leading peers."""
+"""The validator's metrics. Labels come from fixed lists, and from the leading peers of the last step."""
 
 from collections.abc import Iterable
 
@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from neurons.validator.outcome import Outcome
 from neurons.validator.report import Report
 from neurons.validator.scoring import LOSSES
+from utils.log import printable
 from utils.metrics import LATENCY_BUCKETS
 
 MAX_PEER_SERIES = 256
@@ -30,6 +31,7 @@ class ValidatorMetrics:
         self.in_flight = gauge("queue", "Peers of this step that have not finished.")
         self._step = gauge("step", "Steps taken, across restarts.")
         self._text = gauge("unsent_text_bytes", "Text left in this epoch.")
+        self._peer = gauge("peer_info", "Who a UID is; the model is its own claim.", "uid", "hotkey", "model")
         self._weight = gauge("weight", "A peer's weight.", "uid")
         self._bpb = gauge("code_length", "A peer's running bits per byte.", "uid")
         self._loss = gauge("loss", "A peer's running loss in nats.", "uid", "loss")
@@ -49,9 +51,10 @@ class ValidatorMetrics:
     def show(self, report: Report) -> None:
         self._step.set(report["step"])
         self._text.set(report["corpus"]["bytes_left"])
-        for gauge in (self._weight, self._bpb, self._loss):
+        for gauge in (self._peer, self._weight, self._bpb, self._loss):
             gauge.clear()
         for peer in report["peers"][:MAX_PEER_SERIES]:
+            self._peer.labels(peer["uid"], peer["hotkey"], printable(peer["model"])).set(1)
             self._weight.labels(peer["uid"]).set(peer["weight"])
             if peer["bpb"] is not None:
                 self._bpb.labels(peer["uid"]).set(peer["bpb"])
