@@ -9,7 +9,9 @@ import random
 import socket
 
 from neurons.cli import main
+from neurons.config.train import TrainDataset
 
+SHAPE = ("batch_size", "block_size")
 ANIMALS = ["cat", "dog", "hen", "fox", "owl", "eel", "ant", "bee"]
 NUMBERS = ["101", "2468", "37", "9005", "555", "86", "7420", "13"]
 
@@ -43,8 +45,14 @@ def write_records(path, records):
 
 
 def flags(**settings):
-    """Flags of the `train` section."""
-    return [word for name, value in settings.items() for word in (f"--train.{name}", str(value))]
+    """Flags of the `train` section, and the shape of a batch."""
+    return [f"--{'dataset' if name in SHAPE else 'train'}.{name}={value}" for name, value in settings.items()]
+
+
+def sections(kind, paths, **settings):
+    """The same settings as objects: a TrainDataset and a `kind`."""
+    shape = {name: settings.pop(name) for name in SHAPE if name in settings}
+    return TrainDataset(path=list(paths), seed=1, **shape), kind(**settings)
 
 
 def logitnet(*args):

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from neurons.config.common import JsonFlag, Logging, UserPath
-from neurons.config.dataset import Dataset
 from neurons.config.train import Train as Settings
-from neurons.config.train import TrainNeuron
+from neurons.config.train import TrainDataset, TrainNeuron
 from neurons.training.errors import TrainingError
 from utils.settings import Command
 
@@ -35,7 +34,7 @@ class Train(Command):
     as_json: JsonFlag = False
     """Print the summary as JSON."""
     neuron: TrainNeuron
-    dataset: Dataset
+    dataset: TrainDataset
     train: Settings
     logging: Logging
 

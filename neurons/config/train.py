@@ -49,10 +49,6 @@ class Learning(Section):
     """AdamW's weight decay, for matrices only."""
     clip: PositiveFloat = 1.0
     """The greatest norm of the gradient."""
-    batch_size: PositiveInt = 4
-    """Rows in a batch."""
-    block_size: Annotated[int, Field(ge=2)] = 128
-    """Tokens in a row of plain text, up to the model's window."""
     accumulation: PositiveInt = 1
     """Batches whose gradients make one update."""
     goldfish: bool = False

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from neurons.corpus.document import Document
 from neurons.model.language_model import LanguageModel
+from neurons.training.continuations import token_losses
 from neurons.training.documents import Documents, encode, has_target
 from neurons.training.pace import Pace
 from protocol.errors import InputError
@@ -47,7 +48,7 @@ NOTHING = Cost(0, 0, 0.0)
 def response_losses(model: LanguageModel, documents: Sequence[Document]) -> list[NDArray[np.float32]]:
     """The nats of each token that follows each document's prompt."""
     pairs = [encode(document, model.tokenizer) for document in documents]
-    losses = model.token_losses([prompt for prompt, _ in pairs], [response for _, response in pairs])
+    losses = token_losses(model, [prompt for prompt, _ in pairs], [response for _, response in pairs])
     if not all(np.isfinite(row).all() for row in losses):
         raise InputError("the model's predictions are not finite. Its weights may hold NaN.")
     return losses

@@ -11,8 +11,7 @@ from loguru import logger
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from neurons.config.dataset import Dataset
-from neurons.config.train import Learning
+from neurons.config.train import Learning, TrainDataset
 from neurons.corpus.document import Document
 from neurons.model.language_model import Job
 from neurons.model.network import _window as window_of
@@ -36,10 +35,10 @@ class Data:
 class Text:
     """Opening it checks the user's input, and needs no model."""
 
-    def __init__(self, dataset: Dataset, settings: Learning, *, allow_empty: bool = False) -> None:
+    def __init__(self, dataset: TrainDataset, settings: Learning, *, allow_empty: bool = False) -> None:
         if not dataset.path:
             raise InputError("there is no text to train on. Give it with --dataset.path.")
-        self._settings = settings
+        self._settings, self._block = settings, dataset.block_size
         self._documents = Documents(dataset, allow_empty=allow_empty)
         self._validation: Iterable[Document] = ()
         if settings.validation_path:
@@ -68,7 +67,7 @@ class Text:
             training, validation = (doc for doc in _usable(self._documents)), _usable(self._validation)
             if both := int(np.isin((yield from _keys(self._validation)), keys).sum()):
                 logger.warning(f"{both:,} of the validation documents are in the training text too.")
-        block = min(settings.block_size, window)
+        block = min(self._block, window)
         plain = Cutter(tokenizer, block, min(max(block, RECORD_TOKENS), window))
         drop = functools.partial(goldfish.dropped, k=settings.goldfish_k, h=settings.goldfish_h)
         training_rows = yield from replace(plain, drop=drop if settings.goldfish else None).cut(training)

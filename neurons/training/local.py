@@ -1,30 +1,34 @@
 """Training inside a server: a copy learns while no query is waiting, and is served only once it is better."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, TypeVar
 
 from loguru import logger
 
 from neurons.config.common import Compute
-from neurons.config.dataset import Dataset
-from neurons.config.train import LocalTrain
+from neurons.config.train import LocalTrain, TrainDataset
 from neurons.corpus.epochs import seed_or_secret
 from neurons.model.language_model import Job, LanguageModel
 from neurons.model.loading import load_pretrained
 from neurons.training import checkpoints, resume
 from neurons.training.data import Text
-from neurons.training.errors import TrainingError
+from neurons.training.errors import TrainingError, enough_memory
 from neurons.training.federation import Federation
 from neurons.training.loop import Progress, Round, Trainer
 from protocol.errors import InputError
 
+T = TypeVar("T")
+
 DEFAULT_SPLIT = 0.1
+WAIT_SECONDS = 0.02
 
 
 class LocalTrainer:
     def __init__(
-        self, name: str, compute: Compute, dataset: Dataset, train: LocalTrain, state_folder: Path
+        self, name: str, compute: Compute, dataset: TrainDataset, train: LocalTrain, state_folder: Path
     ) -> None:
         if not train.validation_path and not train.validation_split:
             train = train.model_copy(update={"validation_split": DEFAULT_SPLIT})
@@ -42,16 +46,19 @@ class LocalTrainer:
         model = self._model
         del self._model  # so that the copy's memory is free when the job ends
         try:
-            data = yield from self._text.prepare(model, self._tokenizer)
-            settings = self._settings
-            trainer = Trainer(
-                model, data, settings, Federation(), settings.block_size, self._dataset.max_epochs
-            )
-            for better in self._improve(trainer):
-                if better:
-                    swap(serving := serving.with_weights(model))
-                    logger.info(f"Local training: now serving weights with held-out loss {better}")
-                yield
+            with enough_memory():
+                data = yield from self._text.prepare(model, self._tokenizer)
+                trainer = Trainer(model, data, self._dataset, self._settings, Federation(), rows_at_once=1)
+                logger.info(
+                    f"Local training: {trainer.plan.steps:,} steps on {data.training.documents:,} documents, "
+                    f"with {data.validation.documents:,} held out, whenever no query is waiting"
+                )
+                for better in self._improve(trainer):
+                    if better:
+                        serving = yield from _aside(serving.with_weights, model)
+                        swap(serving)
+                        logger.info(f"Local training: now serving weights with held-out loss {better}")
+                    yield
         except (TrainingError, InputError, OSError) as error:
             logger.error(f"Local training has stopped, and serving goes on: {error}")
 
@@ -65,7 +72,7 @@ class LocalTrainer:
         if self._kept:
             base = {name: weight.detach().clone() for name, weight in trainer.weights.items()}
             yield None
-            checkpoints.restore(self._path, trainer.weights)
+            yield from _aside(checkpoints.restore, self._path, trainer.weights)
             loss = yield from trainer.validate()
             if loss is not None and loss < best:
                 yield f"{loss:.4f}, down from {best:.4f}, kept from an earlier run"
@@ -83,11 +90,19 @@ class LocalTrainer:
                 loss = yield from trainer.validate()
                 if loss is not None and loss < best:
                     notes = {"identity": run, "seed": seed, "progress": asdict(trainer.progress)}
-                    checkpoints.save(self._path, trainer.weights, notes)
-                    yield None
+                    yield from _aside(checkpoints.save, self._path, trainer.weights, notes)
                     yield f"{loss:.4f}, down from {best:.4f}, at step {event.step:,}/{trainer.plan.steps:,}"
                     best = loss
                 else:
                     logger.info(f"Local training: held-out loss {loss:.4f} is no better than {best:.4f}")
             yield None
         logger.info(f"Local training has finished, with held-out loss {best:.4f}")
+
+
+def _aside(call: Callable[..., T], *args: Any) -> Job[T]:
+    """Work that cannot pause, such as a write to a slow disk, on a thread for which no query waits."""
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(call, *args)
+        while not wait([future], WAIT_SECONDS).done:
+            yield
+    return future.result()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from neurons.config.train import Learning
+from neurons.config.train import Learning, TrainDataset
 from neurons.model.language_model import Job
 from neurons.training.data import Data
 from neurons.training.errors import TrainingError
@@ -52,27 +52,28 @@ class Trainer:
         self,
         model: PreTrainedModel,
         data: Data,
+        dataset: TrainDataset,
         settings: Learning,
         federation: Federation,
-        positions: int,  # in one forward pass, which bounds memory and the time between pauses
-        max_epochs: int | None,
         *,
+        rows_at_once: int | None = None,  # fewer than a batch bound the time between pauses
         half: bool = False,
     ) -> None:
         # Evaluation mode only turns dropout off, so that a step depends on its rows and nothing else.
         self.model = model.eval().requires_grad_(True)
         self.data = data
+        self.dataset = dataset
         self.settings = settings
-        self.positions = positions
+        self.positions = (rows_at_once or dataset.batch_size) * dataset.block_size
         self.federation = federation
         self.half = half
         self.progress = Progress()
-        self.step_rows = settings.batch_size * settings.accumulation
+        self.step_rows = dataset.batch_size * settings.accumulation
         epoch_steps = math.ceil(len(data.training) / self.step_rows)
         longest = max(steps for (steps,) in federation.gather([epoch_steps]))
         if not longest:
             raise InputError("no document has anything to predict. Check --dataset.path.")
-        self.plan = Plan.make(settings, epoch_steps, longest, max_epochs)
+        self.plan = Plan.make(settings, epoch_steps, longest, dataset.max_epochs)
         self.weights: dict[str, Tensor] = dict(model.named_parameters())
         groups = [
             {"params": [w for w in self.weights.values() if w.ndim > 1]},

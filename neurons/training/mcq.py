@@ -14,7 +14,6 @@ from neurons.training.questions import Question
 from protocol.errors import InputError
 
 Z_95 = 1.959964
-QUESTIONS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -47,18 +46,12 @@ class Tally:
 
 def attempts(model: LanguageModel, questions: Sequence[Question]) -> Iterator[Attempt]:
     pace = Pace(0, len(questions))
-    for start in range(0, len(questions), QUESTIONS_AT_ONCE):
-        group = questions[start : start + QUESTIONS_AT_ONCE]
-        answers = [question.answered(at) for question in group for at in range(len(question.choices))]
-        losses = iter(response_losses(model, answers))
-        for question in group:
-            rows = [next(losses) for _ in question.choices]
-            if not all(map(len, rows)):
-                raise InputError(
-                    f"the model's tokenizer has no token for a choice of {question.text[:60]!r}."
-                )
-            yield Attempt(question, [-float(row.mean()) for row in rows])
-        if left := pace.due(done := start + len(group)):
+    for done, question in enumerate(questions, 1):
+        rows = response_losses(model, [question.answered(at) for at in range(len(question.choices))])
+        if not all(map(len, rows)):
+            raise InputError(f"the model's tokenizer has no token for a choice of {question.text[:60]!r}.")
+        yield Attempt(question, [-float(row.mean()) for row in rows])
+        if left := pace.due(done):
             logger.info(f"Question {done:,}/{len(questions):,}, {left}")
 
 

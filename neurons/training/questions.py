@@ -4,19 +4,22 @@ import contextlib
 import json
 import string
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from neurons.corpus.document import Document, make_document
-from neurons.corpus.record import Record
+from neurons.corpus.record import Record, Unreadable
 from neurons.corpus.records import read_records
 from protocol.errors import InputError
 
 LETTERS = string.ascii_lowercase
 CHOICES = ("choices", "options")
 ANSWER = ("answer", "answerkey", "answer_key")
+SUBJECT = ("subject", "category")
+READINGS = ("label", "index", "text")
 NAMES = ("question", *CHOICES, *ANSWER)
 
 
@@ -40,24 +43,48 @@ def holds_questions(path: Path, encoding: str | None) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class _Draft:
+    record: Record
+    text: str
+    choices: tuple[str, ...]
+    meanings: dict[str, int]  # the choice that the answer names, under each reading that fits it
+
+
 def read_questions(path: Path, encoding: str | None) -> list[Question]:
-    return [_question(record) for record in read_records(path, encoding=encoding, names=NAMES)]
+    """Where choices are numbers, "2" may be an index or a choice's text. The rest of the file tells which."""
+    drafts = [_draft(record) for record in read_records(path, encoding=encoding, names=NAMES)]
+    common = [reading for reading in READINGS if all(reading in draft.meanings for draft in drafts)]
+    return [_question(draft, common or READINGS, path.name.partition(".")[0]) for draft in drafts]
 
 
-def _question(record: Record) -> Question:
+def _draft(record: Record) -> _Draft:
     text = _text(record, "the question", _field(record, "question"))
     labels, values = _choices(record)
     if not 2 <= len(values) <= len(LETTERS):
         raise record.error(f"a question needs 2 to {len(LETTERS)} choices, and this has {len(values)}.")
     choices = tuple(_text(record, "a choice", value) for value in values)
-    subject = str(record.fields.get("subject") or "").strip() or "other"
-    return Question(subject, text, choices, _answer(record, labels, choices))
+    return _Draft(record, text, choices, _meanings(record, labels, choices))
+
+
+def _question(draft: _Draft, readings: Sequence[str], subject: str) -> Question:
+    record = draft.record
+    answers = [draft.meanings[reading] for reading in readings if reading in draft.meanings]
+    # A label wins, and a JSON number is an index, if it can be one throughout.
+    settled = "label" in readings and "label" in draft.meanings
+    settled |= readings != READINGS and not isinstance(_field(record, *ANSWER), str)
+    if len(set(answers)) > 1 and not settled:
+        raise record.error("the answer is one choice's text and another's index. Give its letter.")
+    named = next((_field(record, name) for name in SUBJECT if record.fields.get(name)), "")
+    return Question(str(named).strip() or subject, draft.text, draft.choices, answers[0])
 
 
 def _field(record: Record, *names: str) -> Any:
     for name in names:
+        if isinstance(value := record.fields.get(name), Unreadable):
+            raise record.error(value.problem)
         if name in record.fields:
-            return record.fields[name]
+            return value
     raise record.error(
         f"there is no field {names[0]!r}. A question has the fields question, choices and answer."
     )
@@ -79,7 +106,7 @@ def _choices(record: Record) -> tuple[list[Any], list[Any]]:
         columns = list(takewhile(fields.__contains__, LETTERS))
         while columns and fields[columns[-1]] in ("", None):  # a table is as wide as its widest question
             columns.pop()
-        return columns, [fields[column] for column in columns]
+        return columns, [_field(record, column) for column in columns]
     value = _field(record, *CHOICES)
     if isinstance(value, str):  # a cell of a table
         with contextlib.suppress(ValueError, RecursionError):
@@ -94,20 +121,17 @@ def _choices(record: Record) -> tuple[list[Any], list[Any]]:
     raise record.error('the choices must be a JSON list such as ["yes", "no"], or columns A, B, C and so on.')
 
 
-def _answer(record: Record, labels: list[Any], choices: tuple[str, ...]) -> int:
-    value = _field(record, *ANSWER)
-    given = _text(record, "the answer", value)
-    names = [str(label).strip().lower() for label in labels]
-    if (label := given.lower().strip("().")) in names:
-        return names.index(label)
-    meanings = {at for at in range(len(choices)) if given in (str(at), f"{at}.0")}
-    if given in choices and (isinstance(value, str) or not meanings):
-        meanings.add(choices.index(given))
-    if len(meanings) > 1:
-        raise record.error(f"the answer {given!r} is one choice's text and another's index. Give its letter.")
+def _meanings(record: Record, labels: list[Any], choices: tuple[str, ...]) -> dict[str, int]:
+    given = _text(record, "the answer", _field(record, *ANSWER))
+    readings = {
+        "label": (given.lower().strip("()."), [str(label).strip().lower() for label in labels]),
+        "index": (given.removesuffix(".0"), [str(at) for at in range(len(choices))]),
+        "text": (given, list(choices)),
+    }
+    meanings = {name: known.index(word) for name, (word, known) in readings.items() if word in known}
     if not meanings:
         raise record.error(
             f"the answer {given[:40]!r} names none of the {len(choices)} choices. "
             "Give its letter, its index from 0, or its text."
         )
-    return meanings.pop()
+    return meanings

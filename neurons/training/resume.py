@@ -15,7 +15,7 @@ from protocol.errors import InputError
 
 # The rest of the settings change what a step does, and so must stay as they were.
 FREE_SETTINGS = {
-    *("epochs", "steps", "checkpoint_every", "round_timeout"),
+    *("epochs", "steps", "accumulation", "checkpoint_every", "round_timeout"),
     *("validation_every", "validation_rows", "validation_path"),
 }
 
@@ -34,6 +34,9 @@ def identify(trainer: Trainer, base: str) -> dict[str, Any]:
         "MODEL": base,
         "number of participants": trainer.federation.size,
         **{f"--train.{name}": value for name, value in settings.items()},
+        # Only the product changes an update, so a run that lacks memory can resume with smaller batches.
+        "--dataset.batch_size times --train.accumulation": trainer.step_rows,
+        "--dataset.block_size": trainer.dataset.block_size,
         "training text": trainer.data.training.digest,
         "length of a round": trainer.plan.period,
     }

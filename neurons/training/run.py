@@ -10,14 +10,13 @@ from pathlib import Path
 
 from loguru import logger
 
-from neurons.config.dataset import Dataset
-from neurons.config.train import Train, TrainNeuron
+from neurons.config.train import Train, TrainDataset, TrainNeuron
 from neurons.corpus.epochs import seed_or_secret
 from neurons.model.language_model import finish
 from neurons.model.loading import load_pretrained
 from neurons.training import checkpoints, resume
 from neurons.training.data import Text
-from neurons.training.errors import TrainingError
+from neurons.training.errors import TrainingError, enough_memory
 from neurons.training.federation import Federation
 from neurons.training.loop import Progress, Round, Step, Trainer
 from neurons.training.output import Output, claim
@@ -37,14 +36,15 @@ class Summary:
     validation_after: float | None
 
 
-def train(neuron: TrainNeuron, dataset: Dataset, settings: Train, folder: Path, group: Federation) -> Summary:
+def train(
+    neuron: TrainNeuron, dataset: TrainDataset, settings: Train, folder: Path, group: Federation
+) -> Summary:
     text = Text(dataset, settings, allow_empty=group.size > 1)
     model, tokenizer = load_pretrained(neuron.model_name, neuron)
-    with claim(folder) as output:
+    with claim(folder) as output, enough_memory():
         data = finish(text.prepare(model, tokenizer))
         half = neuron.autocast or neuron.precision == "bfloat16"
-        positions = settings.batch_size * settings.block_size
-        trainer = Trainer(model, data, settings, group, positions, dataset.max_epochs, half=half)
+        trainer = Trainer(model, data, dataset, settings, group, half=half)
         run = Run(trainer, settings, output, dataset.seed)
         finished = run.drive()
         if finished:
@@ -75,12 +75,15 @@ class Run:
             ["loss", "validation_before", "validation_after"]
         )
         self.log_size = self.saved_clock = 0
+        self.yardstick = [trainer.data.validation.digest, len(trainer.data.validation)]
         self._describe()
         path = None
         if found := resume.find_checkpoint(output, trainer, self.identity, seed):
             path, notes = found
             checkpoints.restore(path, trainer.state())
             self.seed, self.losses = notes["seed"], notes["losses"]
+            if notes["yardstick"] != self.yardstick:  # losses on other text cannot be compared
+                self.losses |= {"validation_before": None, "validation_after": None}
             self.log_size, self.saved_clock = notes["log_size"], notes["clock"]
             progress = trainer.progress = Progress(**notes["progress"])
             # The length may have grown since, and then a short last round is not over after all.
@@ -121,7 +124,7 @@ class Run:
     def _after_step(self, step: Step, pace: Pace) -> None:
         plan, every = self.trainer.plan, self.settings.checkpoint_every
         self.log_size = self.output.log({"event": "step", **asdict(step)})
-        self.losses["loss"] = step.loss
+        self.losses |= {"loss": step.loss, "validation_after": None}
         if step.skipped:
             logger.warning(f"{self.who}Step {step.step:,} is skipped: its loss or gradient is not finite")
         elif step.loss is not None and (left := pace.due(step.step)):
@@ -157,6 +160,7 @@ class Run:
             "identity": self.identity,
             "seed": self.seed,
             "losses": self.losses,
+            "yardstick": self.yardstick,
             "log_size": self.log_size,
         }
         path = self.output.save(f"step-{clock}", self.trainer.state(), notes)

@@ -1,4 +1,3 @@
-import os
 import random
 
 import pytest
@@ -45,7 +44,8 @@ def test_an_overfitted_model_recites_a_passage_only_without_goldfish_loss(tmp_pa
         tokenizer = AutoTokenizer.from_pretrained(output)
         prompt = torch.tensor([tokenizer.encode(PASSAGE[:13])])
         said = AutoModelForCausalLM.from_pretrained(output).generate(prompt, max_new_tokens=len(PASSAGE) - 13)
-        recited[goldfish] = len(os.path.commonprefix([tokenizer.decode(said[0]), PASSAGE])) - 13
+        text = tokenizer.decode(said[0])
+        recited[goldfish] = sum(PASSAGE.startswith(text[:end]) for end in range(14, len(text) + 1))
     assert recited[False] == len(PASSAGE) - 13
     assert recited[True] < 10
 

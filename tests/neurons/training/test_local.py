@@ -1,22 +1,24 @@
+import threading
+
 import pytest
 import torch
 
 from neurons.config.common import Compute
-from neurons.config.dataset import Dataset
 from neurons.config.train import LocalTrain
 from neurons.model.loading import load_model
+from neurons.training import checkpoints
 from neurons.training.local import LocalTrainer
 from protocol.errors import InputError
-from tests.learners import NUMBERS, train, write_text
+from tests.learners import NUMBERS, sections, train, write_text
 
 CPU = Compute(device="cpu", precision="float32")
 
 
 def start(model, path, folder, **settings):
     """The job, and every model that has been served so far."""
-    learning = LocalTrain(**{"block_size": 32, "learning_rate": 0.01, "round_iterations": 3} | settings)
+    settings = {"block_size": 32, "learning_rate": 0.01, "round_iterations": 3} | settings
     served = [load_model(str(model), CPU)]
-    trainer = LocalTrainer(str(model), CPU, Dataset(path=[path], seed=1), learning, folder)
+    trainer = LocalTrainer(str(model), CPU, *sections(LocalTrain, [path], **settings), folder)
     return trainer.job(served[0], served.append), served
 
 
@@ -60,8 +62,22 @@ def test_the_gain_survives_a_restart_but_not_text_on_which_it_is_a_loss(model, t
     assert results[0] == results[1]
 
 
+def test_a_slow_disk_holds_up_no_query(model, text, tmp_path, monkeypatch):
+    writing, written = threading.Event(), threading.Event()
+    monkeypatch.setattr(checkpoints, "save", lambda *_: (writing.set(), written.wait(60)))
+    job, served = start(model, text, tmp_path / "state", steps=3)
+    while not writing.is_set():
+        next(job)
+    for _ in range(5):
+        next(job)  # each returns to the server, with the write still under way
+    assert len(served) == 1
+    written.set()
+    list(job)
+    assert len(served) == 2
+
+
 def test_training_that_diverges_ends_quietly(broken_model, model, text, tmp_path):
-    trainer = LocalTrainer(str(broken_model), CPU, Dataset(path=[text]), LocalTrain(), tmp_path / "state")
+    trainer = LocalTrainer(str(broken_model), CPU, *sections(LocalTrain, [text]), tmp_path / "state")
     swapped = []
     list(trainer.job(load_model(str(model), CPU), swapped.append))
     assert swapped == []

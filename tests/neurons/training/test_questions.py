@@ -4,7 +4,7 @@ from neurons.training.questions import Question, holds_questions, read_questions
 from protocol.errors import InputError
 from tests.learners import write_records
 
-SKY = Question("other", "Sky?", ("red", "blue"), 1)
+SKY = Question("q", "Sky?", ("red", "blue"), 1)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,22 @@ def test_common_layouts_give_the_same_question(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     assert holds_questions(tmp_path / name, None)
     assert read_questions(tmp_path / name, None) == [SKY]
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        (["0", "2"], [0, 2]),  # 0 is no choice's text, so these are indexes
+        (["3", "2"], [2, 1]),  # 3 is no index, so these are texts
+        ([3, 2], [2, 1]),
+        ([1, 2], [1, 2]),
+    ],
+)
+def test_a_files_numeric_answers_are_all_read_in_one_way(tmp_path, answers, expected):
+    records = [{"question": "How many?", "choices": ["1", "2", "3"], "answer": each} for each in answers]
+    assert [
+        one.answer for one in read_questions(write_records(tmp_path / "q.jsonl", records), None)
+    ] == expected
 
 
 @pytest.mark.parametrize(

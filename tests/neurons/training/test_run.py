@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from neurons.training import checkpoints
+from neurons.training import checkpoints, loop
 from neurons.training.output import claim
 from tests.learners import background, logitnet, read_log, read_weights, train, train_line, write_text
 from tests.support import shared, wait_for
@@ -60,6 +60,24 @@ def test_a_finished_run_stays_as_it_is_and_can_be_made_longer(model, text, tmp_p
     assert read_log(out)[:5] == first[1]
 
 
+def test_a_summary_never_holds_a_loss_on_other_text_or_of_older_weights(model, text, tmp_path):
+    one, other = (write_text(tmp_path / f"{seed}.txt", 3, seed=seed) for seed in (1, 2))
+    assert train(model, text, tmp_path / "out", steps=2, validation_path=one)["validation_before"]
+    result = train(model, text, tmp_path / "out", steps=4, validation_path=other)
+    assert (result["validation_before"], result["validation_after"] > 0) == (None, True)
+    result = train(model, text, tmp_path / "out", steps=6, validation_path=other, validation_every=0)
+    assert result["validation_after"] is None
+
+
+def test_a_run_that_lacks_memory_says_so_and_resumes_with_smaller_batches(model, text, tmp_path, monkeypatch):
+    train(model, text, tmp_path / "out", steps=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "total_loss", lambda *_, **__: torch.empty(1 << 60))
+        code, _, err = logitnet(*train_line(model, text, tmp_path / "out", steps=4))
+    assert (code, "out of memory. Lower --dataset.batch_size" in err.splitlines()[-1]) == (1, True)
+    assert train(model, text, tmp_path / "out", steps=4, batch_size=2, accumulation=2)["steps"] == 4
+
+
 def refusal(*args, **settings):
     code, _, err = logitnet(*train_line(*args, **settings))
     assert code == 2, err
@@ -71,6 +89,7 @@ def test_a_different_run_never_resumes_or_replaces_an_earlier_one(model, text, t
     train(model, text, out)
     before = read_weights(out), read_log(out)
     assert "another --train.learning_rate" in refusal(model, text, out, learning_rate=0.5)
+    assert "another --dataset.batch_size" in refusal(model, text, out, batch_size=3)
     assert "another --dataset.seed" in refusal(model, text, out, seed=2)
     assert "another training text" in refusal(model, write_text(tmp_path / "b.txt", 20, seed=9), out)
     assert "another MODEL" in refusal(out, text, out)
