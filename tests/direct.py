@@ -19,7 +19,8 @@ class Direct:
         return torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none").double().numpy()
 
     def bits(self, context, span):
-        """The span's bits after the context, for a tokenizer that keeps every byte."""
+        """The span's bits after the context; NaN where a token straddles the cut, or a byte is lost."""
         known, whole = self.tokenizer.encode(context), self.tokenizer.encode(context + span)
-        assert whole[: len(known)] == known, "a token straddles the cut"
+        if whole[: len(known)] != known or self.tokenizer.decode(whole) != context + span:
+            return math.nan
         return self.nats(whole)[len(known) - 1 :].sum() / math.log(2)
