@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import ClassVar
 
+from loguru import logger
+
 from neurons.config.common import Logging, Prometheus, Wallet
-from neurons.config.dataset import Dataset
 from neurons.config.network import Network, Registry
 from neurons.config.server import Axon, ServerNeuron
-from neurons.config.train import LocalTrain
+from neurons.config.train import LocalTrain, TrainDataset
 from neurons.wallet import claim_hotkey
 from protocol.errors import InputError
 from protocol.storage import home
@@ -26,7 +27,7 @@ class CoreServer(Command):
     wallet: Wallet
     registry: Registry
     network: Network
-    dataset: Dataset
+    dataset: TrainDataset
     train: LocalTrain
     prometheus: Prometheus
     logging: Logging
@@ -44,6 +45,9 @@ class CoreServer(Command):
         declared = self.neuron.display_name or declared_name(name)
         if self.neuron.local_train and not self.dataset.path:
             raise InputError("--neuron.local_train needs text to train on. Give it with --dataset.path.")
+        if self.dataset.path and not self.neuron.local_train:
+            # Not an error: one settings file or environment may serve a validator too.
+            logger.warning("--dataset.path has no use in a server without --neuron.local_train")
         check_bindable(self.axon)
         with contextlib.ExitStack() as stack:
             # Named for the model, so that its scores are still its own when servers start in another order.
