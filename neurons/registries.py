@@ -33,6 +33,10 @@ def open_registry(
         with SqliteRegistry(home() / "registry" / f"{network}.sqlite", network) as embedded:
             if charter:
                 embedded.put(charter.encode())
+            if charter and not visitor:
+                logger.info(
+                    f"In the network {charter.name}, on this machine only; --registry.url joins others"
+                )
             yield embedded
         return
     if not charter:

@@ -94,7 +94,8 @@ class Stake(Command):
             except RecordError as error:
                 raise InputError(f"{error}. Remove a validator first, with an AMOUNT of 0.") from None
             _write(path.resolve(), newer, replace=True)
-            if not registry.put(newer.encode()):
+            # A neuron on this machine that follows the file may have published it first.
+            if not registry.put(newer.encode()) and registry.snapshot().charter != newer:
                 raise InputError("the charter was changed elsewhere at the same moment. Run this again.")
         share = self.amount / (sum(newer.stakes.values()) or 1)
         print(f"{self.hotkey} has stake {self.amount:g}, which is {share:.1%} of all.")

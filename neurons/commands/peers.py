@@ -40,6 +40,8 @@ class Peers(Command):
             # A pipe gets every character; only a terminal's width shortens anything.
             console = Console(width=None if sys.stdout.isatty() else 2000, highlight=False)
             console.print(table(metagraph, console.width))
+        elif self.network.charter and not self.registry.url:
+            print("No neurons are in this machine's own registry. To look in a DHT, add --registry.url.")
         else:
             print("No neurons are registered. Start one with core_server MODEL, or core_validator.")
 

@@ -15,7 +15,7 @@ def _urls(given: list[str]) -> list[str]:
     urls = [url for text in given for url in text.replace(",", " ").split()]
     if not all(map(URL.fullmatch, urls)):
         raise ValueError(
-            "--registry.url takes addresses such as /ip4/203.0.113.7/tcp/8090/p2p/Qm…, "
+            "--registry.url takes addresses such as /ip4/203.0.113.7/tcp/8190/p2p/Qm…, "
             "which `logitnet registry serve` prints"
         )
     return urls

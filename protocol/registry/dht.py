@@ -46,7 +46,9 @@ class PeerProcess:
 
     def __init__(self, settings: PeerSettings) -> None:
         if not importlib.util.find_spec("hivemind"):
-            raise InputError("a DHT needs hivemind. Install it with: pip install 'logitnet[swarm]'")
+            raise InputError(
+                "a DHT needs hivemind. Install it with: pip install '.[swarm]', in logitnet's folder"
+            )
         self._settings = settings
         self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._lock, self._closing = threading.Lock(), threading.Event()
@@ -89,12 +91,12 @@ class PeerProcess:
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "protocol.registry.peer"],
+            [sys.executable, "-P", "-m", "protocol.registry.child"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C must not end it before the neuron has withdrawn
         )
         assert child.stdin

@@ -19,10 +19,16 @@ from protocol.registry.shelf import Key, Shelf, SignedOnly, key_of, keys_of
 
 REPLICAS = 5
 TIMEOUT_SECONDS = 8
+VISIT_SECONDS = 4 * TIMEOUT_SECONDS
 REPAIRS_A_VISIT = 64
 BYTES_A_STORE = 1 << 20
 
 Item = tuple[Key, str, bytes, float]  # key, subkey, value, expiration
+
+
+def id_of(peer: Any) -> Key:
+    """A peer's place in the DHT follows from its key. In stock hivemind it may claim any, even another's."""
+    return DHTID.generate(source=peer.to_bytes())  # type: ignore[no-any-return]
 
 
 class Node:
@@ -30,6 +36,8 @@ class Node:
         self.shelf, self.p2p = shelf, dht.p2p
         self._dht, self._protocol = dht, dht.protocol
         self._nearest: dict[Key, dict[Any, Any]] = {}  # node id to peer id, from the last search
+        self._visiting: set[Any] = set()
+        self._update_routes, dht.protocol.update_routing_table = dht.protocol.update_routing_table, self._note
 
     @classmethod
     async def start(cls, shelf: Shelf, **listening: Any) -> Self:
@@ -46,7 +54,7 @@ class Node:
         )
         dht = await DHTNode.create(
             p2p,
-            node_id=DHTID.generate(source=p2p.peer_id.to_bytes()),  # the same after a restart
+            node_id=id_of(p2p.peer_id),
             num_replicas=REPLICAS,
             wait_timeout=TIMEOUT_SECONDS,
             blacklist_time=30,
@@ -85,7 +93,7 @@ class Node:
                 )
         except Exception:  # noqa: BLE001 (hivemind's errors share no base, and each means "no answer")
             return None
-        await self._protocol.update_routing_table(DHTID.from_bytes(reply.peer.node_id), peer)
+        await self._note(id_of(peer), peer)
         return float(reply.dht_time - min(max(reply.dht_time, asked), time.time()))
 
     async def search(self) -> None:
@@ -93,8 +101,14 @@ class Node:
         keys = keys_of(self.shelf.charter) if self.shelf.charter else []
         # One bit off each key: the same peers are nearest, and none sends its records along.
         queries = {DHTID(key ^ 1): key for key in [self._dht.node_id, *keys]}
-        found = await self._dht.find_nearest_nodes(queries, k_nearest=2 * REPLICAS, exclude_self=True)
-        self._nearest = {queries[query]: peers for query, peers in found.items()}
+        # A malformed reply can stall or break hivemind's search; the last one's result then stands.
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(VISIT_SECONDS):
+                found = await self._dht.find_nearest_nodes(queries, 2 * REPLICAS, exclude_self=True)
+            self._nearest = {
+                queries[query]: {node: peer for node, peer in peers.items() if node == id_of(peer)}
+                for query, peers in found.items()
+            }
 
     async def push(self, data: bytes) -> int:
         """Store an entry with its replicas, and count those that answered."""
@@ -104,18 +118,29 @@ class Node:
         return sum(await asyncio.gather(*(self._store(peer, [item]) for peer in self._replicas(item[0]))))
 
     async def sync(self, replicas: int = REPLICAS) -> None:
-        """Read every key from some of its replicas, and give each of them what it lacks."""
+        """Read every key from some of its replicas and from one peer at random; give each what it lacks.
+
+        Every neuron holds every record, so whoever takes all the places nearest a key still hides nothing.
+        """
         self.shelf.forget_expired()
+        anyone = self._some(self._protocol.routing_table.peer_id_to_uid, 1)
         done: set[Key] = set()
         # A second pass reads the weights of validators that a newer charter names.
         while self.shelf.charter and (keys := set(keys_of(self.shelf.charter)) - done):
             visits = defaultdict(list)
             for key in keys:
-                peers = self._replicas(key)
-                for peer in random.sample(peers, min(replicas, len(peers))):
+                for peer in {*anyone, *self._some(self._replicas(key), replicas)}:
                     visits[peer].append(key)
             await asyncio.gather(*(self._visit(peer, wanted) for peer, wanted in visits.items()))
             done |= keys
+
+    def _some(self, peers: Iterable[Any], count: int) -> list[Any]:
+        free = [peer for peer in peers if peer not in self._visiting]
+        return random.sample(free, min(count, len(free)))
+
+    async def _note(self, node: Key | None, peer: Any, responded: bool = True) -> None:
+        if not responded or node == id_of(peer):
+            await self._update_routes(node, peer, responded)
 
     def _replicas(self, key: Key) -> list[Any]:
         known = self._protocol.routing_table.get_nearest_neighbors(key, REPLICAS, exclude=self._dht.node_id)
@@ -124,8 +149,9 @@ class Node:
 
     async def _visit(self, peer: Any, keys: Sequence[Key]) -> None:
         lacking: list[Item] = []
+        self._visiting.add(peer)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(4 * TIMEOUT_SECONDS):  # a slow peer must not hold up the next round
+            async with asyncio.timeout(VISIT_SECONDS):
                 while keys and (reply := await self._protocol.call_find(peer, keys)):
                     again = []
                     for key, (found, _) in reply.items():
@@ -139,6 +165,7 @@ class Node:
                     self._forget(peer)
                 else:
                     await self._store(peer, random.sample(lacking, min(len(lacking), REPAIRS_A_VISIT)))
+        self._visiting.discard(peer)
 
     def _compare(self, key: Key, theirs: dict[str, Any]) -> list[Item]:
         """Take what is newer in `theirs`; give back what is newer here."""

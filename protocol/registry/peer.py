@@ -1,13 +1,12 @@
 """The process that runs a DHT peer for `dht.py`, and copies what it learns into the local mirror.
 
-hivemind loads torch and starts a daemon, so it is kept out of the neuron. Standard input gives the
-settings, then one slot to publish a line; standard output gives events. The end of input stops it.
+hivemind starts a daemon and parses what strangers send, so it is kept out of the neuron. Standard input
+gives the settings, then one slot to publish a line; standard output gives events. The end of input stops it.
 """
 
 import asyncio
 import contextlib
 import json
-import os
 import random
 import signal
 import sys
@@ -17,7 +16,6 @@ from typing import Any
 
 from hivemind.p2p import P2P
 
-from protocol.errors import InputError
 from protocol.registry.base import RegistryError
 from protocol.registry.contacts import recall, remember
 from protocol.registry.dht import PeerSettings
@@ -29,7 +27,6 @@ CLOCK_WARNING_SECONDS = 3
 CLOCK_LIMIT_SECONDS = 20  # a third of a record's usual life
 SEARCH_SECONDS = 60
 DIALS_A_ROUND = 8
-READS_A_ROUND = 2
 FAREWELL_SECONDS = 3
 
 
@@ -56,9 +53,11 @@ class Peer:
         tell("joined", [str(address) for address in visible])
         async with asyncio.TaskGroup() as group:
             group.create_task(_every(0.1, self._save))
-            group.create_task(_every(self.settings.sync_seconds, lambda: self.node.sync(READS_A_ROUND)))
             group.create_task(_every(self.settings.sync_seconds, self._keep_in_touch))
             group.create_task(_every(SEARCH_SECONDS, self.node.search))
+            while True:
+                await asyncio.sleep(self.settings.sync_seconds)
+                group.create_task(self.node.sync(replicas=1))  # not awaited: a slow peer delays no round
 
     async def listen(self, lines: asyncio.StreamReader) -> None:
         async for line in lines:
@@ -172,13 +171,3 @@ async def _until_one_ends(link: "asyncio.Task[None]", *jobs: Coroutine[Any, Any,
     for task in tasks:
         task.cancel()
     done.pop().result()
-
-
-if __name__ == "__main__":
-    os.umask(0o077)  # the daemon's control socket lies in /tmp
-    try:
-        asyncio.run(main())
-    except (InputError, OSError) as error:
-        tell("bad input" if isinstance(error, InputError) else "failed", str(error))
-    sys.stdout.flush()
-    os._exit(0)  # unloading torch would keep the neuron waiting

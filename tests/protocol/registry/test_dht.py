@@ -53,6 +53,7 @@ def test_a_bootstrap_peer_serves_visitors_survives_its_child_and_leaves_no_daemo
         assert flag[0] == "--registry.url" and flag[1].startswith("/ip4/127.0.0.1/tcp/")
 
         killed = family(bootstrap)
+        assert not any("libtorch" in mapping.path for mapping in killed[0].memory_maps())
         killed[0].kill()
         gone(killed)
         port = int(flag[1].split("/")[4])

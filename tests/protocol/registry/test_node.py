@@ -9,12 +9,13 @@ pytest.importorskip("hivemind")
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.storage import DictionaryDHTValue
+from hivemind.p2p import P2P
 
 from protocol.identity import Hotkey
 from protocol.registry import shelf as shelves
 from protocol.registry import work
 from protocol.registry.base import keep_until, parse, slot
-from protocol.registry.node import Node
+from protocol.registry.node import Node, id_of
 from protocol.registry.shelf import Shelf, key_of, keys_of
 from tests.records import Network
 
@@ -23,11 +24,12 @@ from tests.records import Network
 async def start():
     running = []
 
-    async def start(charter, through=None, stock=False):
+    async def start(charter, through=None, stock=False, claims=None):
         urls = [str(url) for url in await through.p2p.get_visible_maddrs()] if through else []
         if stock:
             quiet = {"auto_nat": False, "nat_port_map": False, "use_relay": False}
-            running.append(await DHTNode.create(initial_peers=urls, **quiet))
+            p2p = await P2P.create(urls, check_if_identity_free=False, **quiet)
+            running.append(await DHTNode.create(p2p, claims or id_of(p2p.peer_id), urls))
             return running[-1]
         running.append(node := await Node.start(Shelf(charter)))
         for url in urls:
@@ -92,6 +94,33 @@ async def test_a_replica_that_lies_cannot_hide_what_an_honest_one_holds(start):
     reader = await start(network.charter, liar)
     await reader.sync()
     assert held(reader) == set(good)
+
+
+async def test_a_peer_cannot_take_anothers_place_or_stop_a_reader_with_a_malformed_id(start):
+    network = Network()
+    data, honest = network.server(Hotkey.generate()), await start(network.charter)
+    honest.shelf.add(data)
+    reader = await start(network.charter, honest)
+    impostor = await start(None, reader, stock=True, claims=id_of(honest.p2p.peer_id))
+    await impostor.protocol.call_ping(reader.p2p.peer_id)
+    assert await reader.neighbours() == [str(url) for url in await honest.p2p.get_visible_maddrs()]
+    impostor.protocol.node_info.node_id = b"\xff" * 21
+    await reader.meet(str((await impostor.p2p.get_visible_maddrs())[0]))
+    await reader.search()
+    await reader.sync()
+    assert held(reader) == {data}
+
+
+async def test_a_record_is_read_even_if_every_replica_of_its_key_hides_it(start, monkeypatch):
+    network = Network()
+    data, author = network.server(Hotkey.generate()), await start(network.charter)
+    author.shelf.add(data)
+    hider, reader = await start(None, author), await start(network.charter, author)
+    monkeypatch.setattr(hider.shelf, "get", lambda key: None)
+    monkeypatch.setattr(reader, "_replicas", lambda key: [hider.p2p.peer_id])
+    for _ in range(30):
+        await reader.sync()
+    assert held(reader) == {data}
 
 
 async def test_2560_neurons_and_their_weights_are_read_though_no_one_reply_could_hold_them(start):
