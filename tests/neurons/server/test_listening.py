@@ -1,0 +1,65 @@
+"""A server checks its announced address. Every address here is a loopback port of the test's own."""
+
+import asyncio
+import contextlib
+import socket
+
+import pytest
+from loguru import logger
+from prometheus_client import CollectorRegistry
+
+from neurons.config.server import Axon, ServerNeuron
+from neurons.presence import Presence
+from neurons.server import listening
+from neurons.server.serve import serve
+from protocol import Hotkey
+from tests.peers import Honest
+
+
+async def warnings_of_a_server(network, monkeypatch, **settings):
+    """Run a server until it has checked its address."""
+    said, checked, check = [], asyncio.Event(), listening.check_reachable
+
+    async def check_and_tell(endpoint):
+        await check(endpoint)
+        checked.set()
+
+    monkeypatch.setattr(listening, "check_reachable", check_and_tell)
+    sink = logger.add(said.append, level="WARNING", format="{message}")
+    presence, axon = Presence(network.membership, Hotkey.generate()), Axon(port=0, **settings)
+    server = asyncio.create_task(
+        serve(Honest(), "float32", presence, ServerNeuron(), axon, CollectorRegistry())
+    )
+    try:
+        await asyncio.wait_for(checked.wait(), 60)
+        assert not server.done()  # some routers cannot loop back, so it serves all the same
+    finally:
+        logger.remove(sink)
+        server.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await server
+    return "".join(said)
+
+
+async def test_a_server_that_its_address_reaches_warns_of_nothing(network, monkeypatch):
+    assert await warnings_of_a_server(network, monkeypatch) == ""
+
+
+@pytest.mark.parametrize(("listens", "cause"), [(False, "refused"), (True, "no answer")])
+async def test_a_server_says_so_when_its_address_leads_nowhere(network, monkeypatch, listens, cause):
+    with socket.socket() as other:
+        other.bind(("127.0.0.1", 0))
+        if listens:  # and never answers, like a firewall that drops packets
+            other.listen()
+            monkeypatch.setattr(listening, "SELF_CHECK_SECONDS", 0.3)
+        port = other.getsockname()[1]
+        said = await warnings_of_a_server(network, monkeypatch, external_port=port)
+    assert f"127.0.0.1:{port} does not reach this server" in said
+    assert cause in said and "--axon.external_port" in said
+
+
+async def test_a_server_says_so_when_its_address_leads_to_another_server(network, monkeypatch):
+    other = await network.serve(Honest())
+    port = int(other.endpoint.address.rpartition(":")[2])
+    said = await warnings_of_a_server(network, monkeypatch, external_port=port)
+    assert "does not reach this server" in said and other.key in said
