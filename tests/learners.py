@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import socket
 
 from neurons.cli import main
@@ -94,12 +95,15 @@ def free_port():
 
 
 @contextlib.contextmanager
-def background(log, args, **environment):
-    """A command in a process of its own, forked from one that has already imported torch."""
+def background(log, args, signal_at=None, **environment):
+    """A command in a process of its own, forked from one that has already imported torch.
+
+    With `signal_at=(step, number)` it gets that signal just after that step, however busy the machine is.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["neurons.training.run", "transformers.models.gpt2.modeling_gpt2"])
     settings = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-    process = context.Process(target=_child, args=(log, args, settings))
+    process = context.Process(target=_child, args=(log, args, signal_at, settings))
     process.start()
     try:
         yield process
@@ -108,7 +112,17 @@ def background(log, args, **environment):
         process.join()
 
 
-def _child(log, args, environment):
+def _child(log, args, signal_at, environment):
+    from neurons.training.output import Output
+
+    def log_and_signal(self, entry, real=Output.log):
+        size = real(self, entry)
+        if (entry["event"], entry["step"]) == ("step", signal_at[0]):
+            signal.raise_signal(signal_at[1])
+        return size
+
+    if signal_at:
+        Output.log = log_and_signal
     os.environ.update(environment)
     with log.open("w", buffering=1) as file:
         os.dup2(file.fileno(), 1)

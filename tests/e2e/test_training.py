@@ -71,39 +71,25 @@ def test_participants_end_each_round_on_their_mean_and_beat_their_solo_models(tm
 def test_a_server_that_trains_while_idle_fails_no_query_and_its_loss_falls(tmp_path):
     model, path = byte_model(tmp_path / "model", n_positions=512), tmp_path / "report.json"
     own, secret = (write_text(tmp_path / f"{seed}.txt", 300, seed=seed) for seed in (1, 2))
+    untrained = report("eval", model, "--dataset.path", secret)["bpb"]
     asking = ["--dataset.path", secret, "--dataset.batch_size", 2, "--dataset.block_size", 16]
     asking += ["--stream.reference", model, "--stream.span_bytes", 32, "--stream.suspect_ratio", 0]
-    # Training has no end in sight, so every query after the first swap arrives in the middle of it.
+    asking += ["--neuron.step_seconds", 2, "--dendrite.timeout", 60, "--report.path", path]
+    # Training has no end in sight, so every query arrives in the middle of it.
     learning = flags(steps=100_000, warmup=0, learning_rate=0.003, block_size=64, validation_rows=4)
-    seen = {}
+    learning += ["--neuron.local_train", "--dataset.path", own]
 
-    def has_fallen():
+    def improved():
         assert validator.popen.poll() is None, validator.output
-        latest = json.loads(path.read_text()) if path.exists() else {"peers": []}
-        seen.update({peer["updates"]: peer for peer in latest["peers"] if peer["updates"]})
-        return len(seen) >= 3 and seen[max(seen)]["bpb"] < 0.9 * seen[min(seen)]["bpb"]
+        for peer in json.loads(path.read_text())["peers"] if path.exists() else []:
+            assert not any(peer["failures"].values()), peer
+            return peer["updates"] >= 3 and peer["bpb"] < 0.7 * untrained
+        return False
 
     with (
-        Process(
-            tmp_path / "validator.log",
-            "core_validator",
-            *asking,
-            "--neuron.step_seconds",
-            2,
-            "--report.path",
-            path,
-        ).wait_for("ready") as validator,
-        Process(
-            tmp_path / "server.log",
-            "core_server",
-            model,
-            "--neuron.local_train",
-            "--dataset.path",
-            own,
-            *learning,
-        ).wait_for("ready") as server,
+        Process(tmp_path / "validator.log", "core_validator", *asking).wait_for("ready") as validator,
+        Process(tmp_path / "server.log", "core_server", model, *learning).wait_for("ready") as server,
     ):
-        wait_for(has_fallen)
-    assert [peer["status"] for peer in seen.values()] == ["ok"] * len(seen)
-    assert "now serving weights" in server.output
+        wait_for(improved)
+    assert server.output.count("now serving weights") > 1
     assert server.popen.returncode == 0

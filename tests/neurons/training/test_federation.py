@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import signal
 
 import pytest
 
@@ -16,28 +17,25 @@ from tests.learners import (
     write_records,
     write_text,
 )
-from tests.support import wait_for
 
 
-@contextlib.contextmanager
-def participants(tmp_path, lines):
+def outcomes(tmp_path, lines, signals=(None, None)):
+    """Each participant's exit code and output."""
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": len(lines)}
     with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(background(tmp_path / f"{n}.log", line, RANK=n, LOCAL_RANK=n, **place))
+        processes = [
+            stack.enter_context(
+                background(tmp_path / f"{n}.log", line, signals[n], RANK=n, LOCAL_RANK=n, **place)
+            )
             for n, line in enumerate(lines)
         ]
-
-
-def outcomes(tmp_path, processes):
-    for process in processes:
-        process.join(120)
+        for process in processes:
+            process.join(120)
     return [(process.exitcode, (tmp_path / f"{n}.log").read_text()) for n, process in enumerate(processes)]
 
 
 def federate(tmp_path, lines, code=0):
-    with participants(tmp_path, lines) as processes:
-        results = outcomes(tmp_path, processes)
+    results = outcomes(tmp_path, lines)
     assert [result[0] for result in results] == [code] * len(lines), results
     return [result[1] for result in results]
 
@@ -60,17 +58,14 @@ def test_a_participant_with_only_empty_documents_neither_stalls_nor_dilutes(mode
 
 def test_when_one_dies_the_rest_say_so_and_all_resume_from_the_last_round(model, texts, tmp_path):
     whole, cut = (
-        [train_line(model, texts, tmp_path / name, epochs=12)] * 2 for name in ("w{rank}", "c{rank}")
+        [train_line(model, texts, tmp_path / name, epochs=4)] * 2 for name in ("w{rank}", "c{rank}")
     )
     federate(tmp_path, whole)
-    with participants(tmp_path, cut) as processes:
-        wait_for(lambda: len(read_log(tmp_path / "c1", "round")) > 3 or not processes[1].is_alive())
-        processes[1].kill()
-        code, said = outcomes(tmp_path, processes)[0]
+    code, said = outcomes(tmp_path, cut, [None, (8, signal.SIGKILL)])[0]  # in its third round of 3 steps
     assert code == 1
     assert "another participant has stopped" in said.splitlines()[-1]
     assert "Traceback" not in said
-    assert all("Resuming after step" in said for said in federate(tmp_path, cut))
+    assert all(", round 2" in said for said in federate(tmp_path, cut))
     for rank in (0, 1):
         assert read_weights(tmp_path / f"c{rank}") == read_weights(tmp_path / "w0")
         assert read_log(tmp_path / f"c{rank}") == read_log(tmp_path / f"w{rank}")

@@ -1,5 +1,6 @@
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ from neurons.training import checkpoints
 from neurons.training.local import LocalTrainer
 from protocol.errors import InputError
 from tests.learners import NUMBERS, sections, train, write_text
+from tests.network import model_service
 
 CPU = Compute(device="cpu", precision="float32")
 
@@ -35,6 +37,25 @@ def test_a_better_copy_is_swapped_in_and_what_was_served_never_changes(model, te
     losses = [loss(each) for each in served]
     assert len(losses) == 4
     assert losses == list(when_swapped.values()) == sorted(losses, reverse=True)
+
+
+async def test_an_open_stream_keeps_the_weights_that_it_began_with(model, text, tmp_path):
+    job, served = start(model, text, tmp_path / "state", steps=3)
+    list(job)
+    with model_service(served[0]) as service:
+
+        async def begin():
+            stream = service.stream(["cat dog"], 1)
+            await stream.start()
+            return stream
+
+        async def go_on(stream):
+            return await stream.advance(np.array([220]), np.array([True]))
+
+        before, spanning = await go_on(await begin()), await begin()
+        service.swap(served[1])
+        assert np.array_equal(await go_on(spanning), before)
+        assert not np.array_equal(await go_on(await begin()), before)
 
 
 def test_a_copy_that_is_worse_on_held_out_text_is_never_served_or_kept(model, text, tmp_path):

@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 
 import pytest
@@ -9,7 +8,7 @@ from safetensors.torch import save_file
 from neurons.training import checkpoints, loop
 from neurons.training.output import claim
 from tests.learners import background, logitnet, read_log, read_weights, train, train_line, write_text
-from tests.support import shared, wait_for
+from tests.support import shared
 
 
 def test_the_loss_curve_is_the_same_across_token_encodings(model, tmp_path):
@@ -24,18 +23,16 @@ def test_the_loss_curve_is_the_same_across_token_encodings(model, tmp_path):
 
 
 def test_a_run_that_is_killed_and_stopped_ends_as_one_that_was_not(model, text, tmp_path):
-    settings = {"steps": 150, "checkpoint_every": 5, "validation_split": 0.2, "goldfish": True}
+    settings = {"steps": 30, "checkpoint_every": 5, "validation_split": 0.2, "goldfish": True}
     whole, cut, log = tmp_path / "whole", tmp_path / "cut", tmp_path / "log"
     expected = train(model, text, whole, **settings)
-    for step, number, code in ((12, signal.SIGKILL, -9), (45, signal.SIGTERM, 0)):
-        with background(log, train_line(model, text, cut, **settings)) as process:
-            wait_for(lambda: len(read_log(cut)) >= step or not process.is_alive())  # noqa: B023
-            os.kill(process.pid, number)
+    for step, number, code in ((12, signal.SIGKILL, -9), (23, signal.SIGTERM, 0)):
+        with background(log, train_line(model, text, cut, **settings), (step, number)) as process:
             process.join()
         assert process.exitcode == code, log.read_text()
         assert not (cut / "config.json").exists()
-    assert "Resuming after step" in log.read_text()
-    assert f"Stopped after step {len(read_log(cut))}." in log.read_text()
+    assert "Resuming after step 10," in log.read_text()
+    assert "Stopped after step 23." in log.read_text()
     assert train(model, text, cut, seed=None, **settings) == expected | {"output": str(cut)}
     assert (cut / "loss.jsonl").read_text() == (whole / "loss.jsonl").read_text()
     assert read_weights(cut) == read_weights(whole)
