@@ -8,13 +8,14 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from neurons.commands.core_validator import CoreValidator
 from neurons.config import validator
 from neurons.config.caller import Address, CallerWallet
 from neurons.config.common import Compute, JsonFlag, Logging
 from neurons.config.dataset import ValidatorDataset
 from neurons.config.network import Network
 from neurons.diagnosis.findings import Findings
-from protocol.errors import InputError, QueryError
+from protocol.errors import InputError
 from utils.settings import Command
 
 CHECK_FORMAT = 1
@@ -40,6 +41,7 @@ class Check(Command):
     """Print JSON."""
     neuron: CheckedNeuron
     dataset: ValidatorDataset
+    nucleus: validator.Nucleus
     stream: validator.Stream
     dendrite: validator.Dendrite
     wallet: CallerWallet
@@ -52,7 +54,7 @@ class Check(Command):
         if bool(self.address) == bool(self.neuron.model_name):
             raise InputError("give either a MODEL, such as gpt2, or --address HOST:PORT.")
         findings = Findings(figures={"model": self.neuron.model_name, "address": self.address})
-        asyncio.run(self._check(findings))
+        asyncio.run(self.examine(findings))
         verdict = next((level for level in ("problem", "warning") if findings.count(level)), "ok")
         if self.as_json:
             items = list(map(dataclasses.asdict, findings.items))
@@ -62,26 +64,20 @@ class Check(Command):
             print_lines(self._lines(findings, verdict))
         return int(verdict == "problem")
 
-    async def _check(self, findings: Findings) -> None:
+    async def examine(self, findings: Findings) -> None:
         from neurons.diagnosis.trial import draw_challenge
         from protocol.charter import Charter
 
-        settings = validator.ValidatorSettings.model_construct(  # type: ignore[call-arg]
+        settings = CoreValidator.model_construct(  # type: ignore[call-arg]
             neuron=validator.ValidatorNeuron(device=self.neuron.device),
-            nucleus=validator.Nucleus(),
+            report=validator.Report(),
+            nucleus=self.nucleus,
             dataset=self.dataset,
             stream=self.stream,
             dendrite=self.dendrite,
         )
+        settings.check()
         challenge = await draw_challenge(settings)
-        try:
-            assert challenge.query
-            challenge.query.check()
-        except QueryError as error:
-            raise InputError(
-                f"no server would accept this batch ({error.detail}). "
-                "Lower --dataset.batch_size or --dataset.block_size."
-            ) from None
         if self.address:
             from neurons.diagnosis.check_address import check_address
 

@@ -86,7 +86,7 @@ def _precision(model: LanguageModel, findings: Findings) -> None:
     findings.figures |= {"precision": model.precision, "device": str(model.device)}
     findings.add(
         "Precision",
-        f"{model.precision} on {model.device}" + (f", {loss:.2g} nats a token from float32" * bool(loss)),
+        f"{model.precision} on {model.device}" + f"; it loses {loss:.4f} nats a token" * bool(loss),
         warning="That makes it measurably worse. Use --neuron.precision auto."
         if loss >= LOSS_BUDGET
         else None,

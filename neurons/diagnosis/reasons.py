@@ -149,7 +149,8 @@ class _Case:
             if self.behind(champion):
                 yield Reason("champion", f"{holder}. {needs}", 1)
             else:
-                text = f"{holder}, and keeps it against a copy or an equal that came later. {needs}"
+                text = f"{holder}, and a copy or a model that cannot be told from it does not take that away."
+                text += f" {needs}"
                 yield Reason("champion", text, RUNNER_UP)
 
     def warmth(self) -> Iterator[Reason]:

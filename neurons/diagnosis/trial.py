@@ -22,6 +22,7 @@ from protocol.identity import Hotkey
 
 PATIENCE = 5  # times the timeout, so that a slow server learns by how much it is late
 TIGHT = 0.5  # of the timeout; two validators may ask at once
+FAR_WORSE = 1.25  # times the reference's bits; good models can be a little over on text that suits it
 FORWARD = "TextCausalLM, Next"
 STREAM = "TextCausalLMStream"
 
@@ -109,9 +110,9 @@ class Trial:
         interval = standing.excess.interval
         assert bpb is not None and interval is not None and reference is not None
         self.findings.figures |= {"bpb": bpb, "bpb_ci": interval, "reference_bpb": reference}
-        worse = "It predicts worse than that small model, so it will earn little. Serve a better one."
+        worse = "It predicts far worse than that small model, so it will earn little. Serve a better one."
         self.findings.add(
             "Bits per byte",
             f"{bpb:.3f} ± {interval:.3f}; the reference, {stream.reference}, takes {reference:.3f}",
-            warning=worse if bpb - interval > 1.01 * reference else None,
+            warning=worse if bpb - interval > FAR_WORSE * reference else None,
         )

@@ -96,7 +96,7 @@ def _standing(peer: dict[str, Any], stream: bool) -> Standing:
         title=round(peer["title"] or 0.0, 2) if stream else None,
         updates=peer["updates"],
         answers=peer["answers"] if stream else peer["updates"] - failed,
-        missed=round(peer.get("missed", failed / max(1, peer["updates"])) or 0.0, 2),
+        missed=round(peer["missed"] or 0.0, 2),
         failures=peer["failures"],
         seconds=_round(peer["streamTime" if stream else "nTime"], 2),
     )
