@@ -42,14 +42,8 @@ class Inspect(ValidatorSettings):
         standard_count = count if codec.digest == standard.digest else survey.count_tokens(corpus, standard)
 
         def steps(peers: int) -> int:
-            order = Order(
-                token_rows=self.dataset.batch_size * any(self.topk),
-                row_tokens=self.dataset.block_size + self.neuron.validation_len,
-                span_rows=peers * self.stream_rows * self.neuron.asks("stream"),
-                context_bytes=self.stream.context_bytes,
-                span_bytes=self.stream.span_bytes,
-            )
-            return survey.count_steps(sizes, order, corpus.bytes / standard_count.tokens)
+            token_bytes = corpus.bytes / standard_count.tokens
+            return survey.count_steps(sizes, Order.for_step(self, peers), token_bytes)
 
         topk = self.nucleus.topk
         return {

@@ -37,7 +37,14 @@ def index(source: Source, settings: Dataset, position: int = 0) -> Part:
     """The source's part, made now if need be. Only a corpus's first parts hold a descriptor open."""
     real = source.path if source == BUILTIN else source.path.resolve()
     options = (settings.field, settings.encoding, settings.token_encoding, settings.tokenizer)
-    key = _hash((real, source.kind, options if source.kind != "text" else settings.encoding))
+    key = _hash(
+        (
+            real,
+            source.kind,
+            source.named and source.kind == "json",
+            options if source.kind != "text" else settings.encoding,
+        )
+    )
     try:
         path = _folder() / key[:2] / f"{key}-{_hash(source.stamp())}.part"
     except FileNotFoundError:
@@ -64,12 +71,15 @@ def index(source: Source, settings: Dataset, position: int = 0) -> Part:
 
 
 def sweep(in_use: set[Path]) -> None:
-    """Delete the copies of sources that no longer exist."""
+    """Delete the copies of sources that no longer exist, and those that a killed run left half made."""
     for path in set(_folder().glob("*/*.part")) - in_use:
         with contextlib.suppress(OSError, PartGone, ValueError):
             source = Path(os.fsdecode(Part(path).summary.source))
             if source != BUILTIN.path and not source.exists():
                 path.unlink()
+    for draft in _folder().glob("*/draft"):
+        with contextlib.suppress(OSError), FileLock(draft.with_name("lock"), timeout=0):
+            draft.unlink()
 
 
 def _with_progress(

@@ -1,16 +1,22 @@
 """Documents by index, from any mix of sources."""
 
 import bisect
+import contextlib
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
+
+from loguru import logger
 
 from neurons.config.dataset import Dataset
 from neurons.corpus import cache
 from neurons.corpus.document import Document
 from neurons.corpus.part import Part
+from neurons.corpus.reader import Stray
 from neurons.corpus.sources import BUILTIN, FORMATS, Found, Source, find_sources
 from protocol.errors import InputError
+
+MANY_FILES = 1_000
 
 
 class Corpus:
@@ -43,12 +49,26 @@ class Corpus:
 def open_corpus(settings: Dataset, *, allow_empty: bool = False) -> Corpus:
     """Index whatever is new. A corpus with no usable document is an InputError unless `allow_empty`."""
     found = find_sources(settings.path)
-    parts = {source: open_part(source, settings, at) for at, source in enumerate(found.sources)}
+    if len(found.sources) > MANY_FILES:
+        logger.info("Opening {:,} files; each is indexed only once", len(found.sources))
+    parts: dict[Source, Part] = {}
+    for source in list(found.sources):
+        with set_aside_if_stray(source, found):
+            parts[source] = open_part(source, settings, len(parts))
     cache.sweep({part.path for part in parts.values()})
     corpus = Corpus(parts, found.skipped)
     if not allow_empty:
         require_usable(settings, found, len(corpus), corpus.short_documents)
     return corpus
+
+
+@contextlib.contextmanager
+def set_aside_if_stray(source: Source, found: Found) -> Iterator[None]:
+    try:
+        yield
+    except Stray as what:
+        found.sources.remove(source)
+        found.skipped[source.path] = str(what)
 
 
 def open_part(source: Source, settings: Dataset, position: int) -> Part:

@@ -40,7 +40,7 @@ def lookup(record: Record, name: str) -> Any:
         inner = {field_name(key): item for key, item in value.items()} if isinstance(value, dict) else {}
         if step not in inner:
             near = suggestion(name, record.fields)
-            raise record.error(f"there is no field {name!r}; the fields are {_listed(record)}.{near}")
+            raise record.error(f"there is no field {name!r}; the fields are {listed(record)}.{near}")
         value = inner[step]
     return value
 
@@ -60,12 +60,18 @@ def choose_fields(record: Record, flag: str | None) -> tuple[str, ...]:
     )
     if len(found) != 1:
         raise record.error(
-            f"cannot tell which field holds the text; the fields are {_listed(record)}. "
-            "Choose with --dataset.field NAME, or PROMPT,RESPONSE."
+            f"cannot tell which field holds the text; the fields are {listed(record)}. "
+            "Choose with --dataset.field NAME or PROMPT,RESPONSE, or leave the file out."
         )
     if found[0][0] not in USUAL_NAMES:
         logger.info("{}: taking {!r}, the only field that can be text.", record.where, found[0][0])
     return found[0]
+
+
+def names_its_text(record: Record, flag: str | None) -> bool:
+    if named := named_fields(flag):
+        return any(name in record.fields or name.partition(".")[0] in record.fields for name in named)
+    return any(isinstance(record.fields.get(name), str | list) for name in USUAL_NAMES)
 
 
 def _may_be_text(name: str, value: Any) -> bool:
@@ -74,5 +80,5 @@ def _may_be_text(name: str, value: Any) -> bool:
     return not isinstance(value, int | float | dict | list)
 
 
-def _listed(record: Record) -> str:
+def listed(record: Record) -> str:
     return ", ".join(name[:40] for name in list(record.fields)[:30]) or "none"

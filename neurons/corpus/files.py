@@ -33,6 +33,8 @@ FOREIGN = {
     b"BZh91AY": "bzip2-compressed",
     b"version https://git-lfs": "a Git LFS pointer, not the data",
 }
+WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+ISO_2022 = re.compile(rb"\x1b\$[@AB()]")
 CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 ENCODING_ADVICE = "Name its encoding with --dataset.encoding, such as cp1252, or save it as UTF-8."
 
@@ -144,23 +146,30 @@ def _detect(path: Path, head: bytes, encoding: str | None) -> str:
             return codec
     named = codecs.lookup(encoding).name if encoding else ""
     sample = head[:4096]
-    if (
-        named != "utf-8"
-        and b"\0" in sample
-        and len(CONTROL.findall(sample.decode("latin-1"))) > len(sample) / 10
-    ):
-        if named.endswith(("-le", "-be")):
-            return named
-        wide = {
-            codec: _decoded(sample, codec) for codec in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-        }
-        spaces = {c: t.count(" ") + t.count("\n") for c, t in wide.items() if not CONTROL.search(t)}
-        if not any(spaces.values()):
-            raise InputError(f"{path} does not look like text. If it is: {ENCODING_ADVICE}")
-        return max(spaces, key=spaces.__getitem__)
-    if not named or (not named.startswith("utf") and not _decoded(head, "utf-8").isascii()):
-        return "utf-8"
-    return named
+    if named != "utf-8" and _looks_wide(sample):
+        return named if named in WIDE else _wide_codec(path, sample)
+    if not named and ISO_2022.search(head):  # it has only 7 bits, so it would pass for UTF-8
+        raise InputError(
+            f"{path} looks like ISO-2022 text. {ENCODING_ADVICE.replace('cp1252', 'iso2022_jp')}"
+        )
+    text = _decoded(head, "utf-8")
+    wrongly_wide = named.startswith(("utf-16", "utf-32")) and " " in text
+    return "utf-8" if not named or wrongly_wide or not text.isascii() else named
+
+
+def _looks_wide(sample: bytes) -> bool:
+    """Without a byte-order mark, UTF-16 of many scripts is also valid UTF-8."""
+    padded = max(sample.count(b" \0"), sample.count(b"\0 "))
+    odd = len(CONTROL.findall(sample.decode("latin-1")))
+    return odd > len(sample) / 10 or padded > sample.count(b" ") / 2
+
+
+def _wide_codec(path: Path, sample: bytes) -> str:
+    texts = {codec: _decoded(sample, codec) for codec in WIDE}
+    spaces = {c: t.count(" ") + t.count("\n") for c, t in texts.items() if not CONTROL.search(t)}
+    if not any(spaces.values()):
+        raise InputError(f"{path} does not look like text. If it is: {ENCODING_ADVICE}")
+    return max(spaces, key=spaces.__getitem__)
 
 
 def _decoded(head: bytes, codec: str) -> str:

@@ -21,7 +21,7 @@ SCHEMA = """CREATE TABLE sent (
 SHINGLE_BYTES = 32
 WINDOW = 16
 MIN_PIECE_BYTES = SHINGLE_BYTES + WINDOW - 1
-MAX_PIECE_BYTES = 400
+MAX_PIECE_BYTES = 128  # an edit frees a whole piece; but in shorter ones, stock phrases would count as sent
 MAX_LOOKUPS = 900  # older SQLite takes 999 parameters
 WEIGHTS = np.frombuffer(hashlib.shake_128(b"logitnet ledger").digest(8 * SHINGLE_BYTES), "<i8") | 1
 

@@ -56,6 +56,10 @@ class Plan:
     lots_made: int = 0
     lots: tuple[Lot, ...] = ()
 
+    @property
+    def paths(self) -> set[str]:
+        return {share.path for lot in self.lots for share in lot.shares}
+
 
 def reconcile(plan: Plan, parts: Mapping[str, Part]) -> Plan:
     """Drop what has gone from `parts`, which are by path, and make a lot of what is new."""

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from neurons.config.dataset import Dataset
-from neurons.corpus.corpus import refuse_short, require_usable
+from neurons.corpus.corpus import refuse_short, require_usable, set_aside_if_stray
 from neurons.corpus.document import Document
 from neurons.corpus.formats.mds_writer import MdsWriter
 from neurons.corpus.reader import read_documents
@@ -47,7 +47,9 @@ def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
         )
 
     def documents() -> Iterator[tuple[Document, str]]:
-        return (item for source in found.sources for item in read_documents(source, settings))
+        for source in list(found.sources):
+            with set_aside_if_stray(source, found):
+                yield from read_documents(source, settings)
 
     with _claimed(output):
         # Reading is far quicker than tokenising, so a first pass finds a broken line early.

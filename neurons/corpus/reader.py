@@ -3,13 +3,23 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.document import Document, make_document
-from neurons.corpus.fields import DIALOGUES, EXACT_PAIRS, USUAL_NAMES, choose_fields, lookup, named_fields
+from neurons.corpus.fields import (
+    DIALOGUES,
+    EXACT_PAIRS,
+    USUAL_NAMES,
+    choose_fields,
+    listed,
+    lookup,
+    named_fields,
+    names_its_text,
+)
 from neurons.corpus.files import MAX_LINE_CHARS, too_long
 from neurons.corpus.formats.mds import PROMPT_COLUMN, read_mds
 from neurons.corpus.formats.plain import read_paragraphs
@@ -17,6 +27,10 @@ from neurons.corpus.record import Record, Unreadable
 from neurons.corpus.records import read_records
 from neurons.corpus.sources import Source
 from neurons.corpus.tokens import Codec, codec_for
+
+
+class Stray(Exception):
+    """A file that only lies among the text, such as a dataset_info.json. The message says what it is."""
 
 
 def read_documents(source: Source, settings: Dataset) -> Iterator[tuple[Document, str]]:
@@ -30,18 +44,26 @@ def read_documents(source: Source, settings: Dataset) -> Iterator[tuple[Document
         for text, line in read_paragraphs(source.path, settings.encoding):
             yield make_document(text), f"{source.path}, line {line}"
     else:
-        known = named_fields(settings.field) or USUAL_NAMES
-        is_mds = source.kind == "mds"
+        raw = settings.token_encoding if source.kind == "mds" else None
         codec = functools.cache(lambda: codec_for(source.path, settings.tokenizer))
         names: tuple[str, ...] = ()
-        for record in (
-            read_mds(source.path)
-            if is_mds
-            else read_records(source.path, encoding=settings.encoding, names=known)
-        ):
+        for record in _records(source, settings):
             # Chosen once, so that a record which lacks its text is an error and never another field.
             names = names or choose_fields(record, settings.field)
-            yield _document(record, names, codec, settings.token_encoding if is_mds else None), record.where
+            yield _document(record, names, codec, raw), record.where
+
+
+def _records(source: Source, settings: Dataset) -> Iterator[Record]:
+    if source.kind == "mds":
+        return read_mds(source.path)
+    known = named_fields(settings.field) or USUAL_NAMES
+    records = read_records(source.path, encoding=settings.encoding, names=known)
+    if source.kind != "json" or source.named:
+        return records
+    head = list(islice(records, 2))
+    if len(head) == 1 and not names_its_text(head[0], settings.field):
+        raise Stray(f"one JSON object with no text field; --dataset.field can choose from {listed(head[0])}")
+    return chain(head, records)
 
 
 def _document(

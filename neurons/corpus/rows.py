@@ -7,6 +7,7 @@ from itertools import cycle, islice
 import numpy as np
 from numpy.typing import NDArray
 
+from neurons.config.validator import ValidatorSettings
 from neurons.corpus.cuts import NEAR_BYTES, text_of
 from neurons.corpus.epochs import Dice
 from neurons.corpus.ledger import Ledger
@@ -28,6 +29,16 @@ class Order:
     span_rows: int
     context_bytes: int
     span_bytes: int
+
+    @classmethod
+    def for_step(cls, settings: ValidatorSettings, peers: int) -> "Order":
+        return cls(
+            token_rows=settings.dataset.batch_size * any(settings.topk),
+            row_tokens=settings.dataset.block_size + settings.neuron.validation_len,
+            span_rows=peers * settings.stream_rows * settings.neuron.asks("stream"),
+            context_bytes=settings.stream.context_bytes,
+            span_bytes=settings.stream.span_bytes,
+        )
 
     @property
     def passage_bytes(self) -> int:

@@ -3,7 +3,7 @@
 import glob
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class Source:
 
     path: Path
     kind: str  # a value of KINDS, "mds" or "builtin"
+    named: bool = field(default=True, compare=False)  # and not merely found in a folder or by a glob
 
     def stamp(self) -> str:
         """Changes whenever the content may have."""
@@ -63,14 +64,14 @@ def find_sources(paths: Sequence[Path], *, missing_ok: bool = False) -> Found:
         if path.exists():
             if not path.is_dir() and not path.is_file():
                 raise InputError(f"{path} is a pipe or a device. Save its text to a file, and give that.")
-            _add(path, found, seen, named=True)
+            _add(path, found, seen, named=True, any_suffix=True)
             continue
         matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob needs a fixed root)
         if not matches and not missing_ok:
             near = suggestion(path.name, [other.name for other in path.parent.glob("*")])
             raise InputError(f"found no file or folder {path}.{near}")
-        for match in matches:
-            _add(Path(match), found, seen, named=False)
+        for match in matches:  # `*.log` says which files are text, and `*` does not
+            _add(Path(match), found, seen, named=False, any_suffix=bool(path.name.strip("*.")))
     return found
 
 
@@ -80,7 +81,16 @@ def warn_of_skipped(skipped: Mapping[Path, str]) -> None:
         logger.warning("Files left out of the corpus: {:,}, such as {} ({}).", len(skipped), path, reason)
 
 
-def _add(path: Path, found: Found, seen: set[str], *, named: bool) -> None:
+def _add(path: Path, found: Found, seen: set[str], *, named: bool, any_suffix: bool) -> None:
+    try:
+        _add_readable(path, found, seen, named=named, any_suffix=any_suffix)
+    except OSError as error:  # such as a disk's lost+found
+        if named:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        found.skipped[path] = f"not readable: {error.strerror}"
+
+
+def _add_readable(path: Path, found: Found, seen: set[str], *, named: bool, any_suffix: bool) -> None:
     # Whatever lies in an MDS folder stands for the whole of it, so `corpus/*` reads it once.
     if not path.is_dir() and (path.name == MDS_INDEX or ".mds" in path.suffixes) and _is_mds(path.parent):
         path = path.parent
@@ -94,24 +104,18 @@ def _add(path: Path, found: Found, seen: set[str], *, named: bool) -> None:
             found.sources.append(Source(path, "mds"))
         else:
             seen.add(os.path.realpath(home()))  # keys and reports are never text to send
-            for child in _children(path):
-                _add(child, found, seen, named=False)
+            for child in sorted(path.iterdir()):
+                if not child.name.startswith("."):
+                    _add(child, found, seen, named=False, any_suffix=False)
     elif ".mds" in path.suffixes:
         found.skipped[path] = f"an MDS shard with no {MDS_INDEX} beside it"
     elif not path.is_file():
         found.skipped[path] = "not a regular file"
-    elif kind := kind_of(path) or ("text" if named else None):
+    elif kind := kind_of(path) or ("text" if any_suffix else None):
         seen.add(real)
-        found.sources.append(Source(path, kind))
+        found.sources.append(Source(path, kind, named))
     else:
         found.skipped[path] = "not named as a known format"
-
-
-def _children(folder: Path) -> Iterator[Path]:
-    try:
-        return (child for child in sorted(folder.iterdir()) if not child.name.startswith("."))
-    except OSError as error:
-        raise InputError(f"cannot read the folder {folder}: {error.strerror}.") from error
 
 
 def _is_mds(folder: Path) -> bool:

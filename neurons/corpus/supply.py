@@ -18,10 +18,13 @@ from neurons.corpus.watch import Watch
 __all__ = ["Batch", "Finished", "Order", "OutOfText", "Row", "Supply", "SupplyStats"]
 
 STATE_FILE = "supply.sqlite"
+RUN_OUT = "The text has run out, and a peer that logged it would win if it were sent again."
+TOO_SMALL = "The corpus is smaller than one step needs."
+WAITING = "Waiting for new files under --dataset.path; --dataset.reuse goes round again instead."
 
 
 class OutOfText(Exception):
-    """Too little unsent text is left. Nothing was used; ask again once files have been added."""
+    """Nothing was used; ask again once files have been added. The message is ready to be logged."""
 
 
 class Finished(Exception):
@@ -79,8 +82,12 @@ class Supply:
                 {},
             )
         self._plan = self._reconciled(plan)
-        if all(lot.number >= plan.lots_made for lot in self._plan.lots):  # another corpus altogether
+        kept = any(lot.number < plan.lots_made for lot in self._plan.lots)
+        if not kept and not plan.paths & self._plan.paths:  # another corpus altogether
             self._plan = replace(self._plan, epoch=1)
+        elif plan.epoch > 1 and not self._reuse:  # an earlier run went round again, and this one may not
+            lots = (replace(lot, unsent=0) if lot.number == 0 else lot for lot in self._plan.lots)
+            self._plan = replace(self._plan, lots=tuple(lots))
 
     def _reconciled(self, plan: Plan) -> Plan:
         parts = self._watch.corpus.parts
@@ -93,19 +100,20 @@ class Supply:
                 logger.info("The corpus has changed; documents now: {:,}", len(self._watch.corpus))
         corpus, plan, last = self._watch.corpus, self._plan, self._settings.max_epochs
         if len(corpus) == corpus.short_documents:
-            raise OutOfText("the corpus no longer holds any usable text")
+            raise OutOfText("No usable text is left under --dataset.path. Waiting for new files.")
         if last and plan.epoch > last:
-            raise Finished(f"all {last} of --dataset.max_epochs are over")
+            raise Finished
         # A search that failed would fail again, and a long one should not be repeated at every retry.
         if (order, plan) != self._unfilled and (batch := self._attempt(order, plan, self._cursors)):
             return batch
         self._unfilled = (order, plan)
-        if not self._state.ledger.is_empty():
-            if plan.epoch == last:
-                raise Finished(f"all {last} of --dataset.max_epochs are over")
-            plan = self._reconciled(replace(plan, epoch=plan.epoch + 1, lots_made=0, lots=()))
+        used = not self._state.ledger.is_empty()
+        if used and plan.epoch == last:
+            raise Finished
         if not self._reuse:
-            raise OutOfText("too little unsent text is left for a step; add files, or set --dataset.reuse")
+            raise OutOfText(f"{RUN_OUT if used else TOO_SMALL} {WAITING}")
+        if used:
+            plan = self._reconciled(replace(plan, epoch=plan.epoch + 1, lots_made=0, lots=()))
         return self._go_round(order, plan)
 
     def _go_round(self, order: Order, plan: Plan) -> Batch:
@@ -115,7 +123,7 @@ class Supply:
             )
             return batch
         if not self._warned_small:
-            logger.warning("The corpus is smaller than one step needs, so every step reuses all of it.")
+            logger.warning("{} Every step reuses all of it.", TOO_SMALL)
             self._warned_small = True
         batch = self._attempt(order, plan, {}, forget=True, repeat=True)
         assert batch

@@ -2,12 +2,14 @@
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice, pairwise
 from pathlib import Path
 
 from loguru import logger
 
+from neurons.corpus.cuts import CUT
 from protocol.errors import InputError
 from protocol.synapse import Vocabulary
 from protocol.vocab.standard import standard_vocabulary
@@ -15,14 +17,35 @@ from protocol.vocab.standard import standard_vocabulary
 STANDARD_NAMES = ("openai-community/gpt2", "gpt2")
 NOTE = "logitnet.json"
 NOTE_FORMAT = 1
+PIECE_CHARS = 1 << 16  # a tokenizer needs over 100 bytes of memory for each character
+LEAD_CHARS = 64
+MAX_CUT_TRIES = 50
 
 
 @dataclass(frozen=True)
 class Codec:
     name: str
     tokens: tuple[bytes, ...]  # a special token has no bytes
-    encode: Callable[[str], list[int]]
+    encode_whole: Callable[[str], list[int]]
     eos: int | None
+
+    def encode(self, text: str) -> list[int]:
+        """A long text goes in pieces, each led by the end of the last so that it is not taken for a start."""
+        ids: list[int] = []
+        for start, end in pairwise([0, *self._cuts(text), len(text)]):
+            lead = text[max(0, start - LEAD_CHARS) : start]
+            ids += self.encode_whole(lead + text[start:end])[len(self.encode_whole(lead)) if lead else 0 :]
+        return ids
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        """Places about a piece apart that no token reaches across."""
+        for start in range(PIECE_CHARS, len(text), PIECE_CHARS):
+            for found in islice(CUT.finditer(text, start, start + PIECE_CHARS), MAX_CUT_TRIES):
+                at = found.start()
+                before = self.encode_whole(text[at - LEAD_CHARS : at])
+                if self.encode_whole(text[at - LEAD_CHARS : at + LEAD_CHARS])[: len(before)] == before:
+                    yield at
+                    break
 
     @functools.cached_property
     def digest(self) -> str:

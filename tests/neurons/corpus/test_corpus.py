@@ -1,6 +1,8 @@
+import errno
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from neurons.config.dataset import Dataset
 from neurons.corpus import cache
 from neurons.corpus.corpus import open_corpus
+from neurons.corpus.prepare import prepare
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import numbered, texts, write_text
 from tests.support import ROOT
@@ -22,6 +25,50 @@ def test_folders_and_globs_give_each_file_once_in_order(tmp_path):
     assert texts(root / "deep/c.txt", root / "*.txt", root / "b.txt") == ["from deep/c.txt", "from b.txt"]
     assert texts(root / "a[1].md") == ["from a[1].md"]
     assert list(open_corpus(Dataset(path=[root])).skipped) == [root / "photo.png"]
+
+
+def test_a_glob_that_picks_files_by_name_reads_them_as_text(tmp_path):
+    for name in ["a.log", "wiki_00", "b.txt"]:
+        write_text(tmp_path / name, [f"from {name}"])
+    assert texts(tmp_path / "*.log", tmp_path / "wiki_*") == ["from a.log", "from wiki_00"]
+    assert texts(tmp_path / "*") == texts(tmp_path / "*.*") == ["from b.txt"]
+
+
+def test_json_that_only_describes_a_corpus_is_left_out_unless_it_is_named(tmp_path):
+    root = write_text(tmp_path / "corpus/a.txt", ["Some words"]).parent
+    files = {
+        "dataset_info": {"license": "mit", "homepage": "none"},
+        "package": {"name": "my secret project"},
+        "vocab": {"text": 5},
+        "page": {"title": "A page", "body": "Its words"},
+    }
+    for name, value in files.items():
+        (root / f"{name}.json").write_text(json.dumps(value, indent=1))
+    assert texts(root / "package.json") == ["my secret project"]
+    assert texts(root) == ["Some words", "Its words"]
+    assert texts(root, field="name") == ["Some words", "my secret project"]
+    assert prepare(Dataset(path=[root]), tmp_path / "out", "uint16").documents == 2
+    assert len(open_corpus(Dataset(path=[root])).skipped) == 3
+    with pytest.raises(
+        InputError, match=r"no usable text.*--dataset.field can choose from license, homepage"
+    ):
+        texts(root / "d*.json")
+
+
+def test_a_subfolder_that_cannot_be_read_is_left_out(tmp_path, monkeypatch):
+    root = write_text(tmp_path / "corpus/a.txt", ["Some words"]).parent
+    (closed := root / "lost+found").mkdir()
+    iterdir = Path.iterdir
+
+    def refuse(path):  # modes do not stop root
+        if path == closed:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return iterdir(path)
+
+    monkeypatch.setattr(Path, "iterdir", refuse)
+    assert open_corpus(Dataset(path=[root])).skipped == {closed: "not readable: Permission denied"}
+    with pytest.raises(InputError, match=r"cannot read .*found: Permission denied"):
+        texts(closed)
 
 
 def test_a_folder_that_holds_logitnet_home_does_not_read_it(tmp_path, home):
@@ -93,9 +140,10 @@ def test_the_copy_is_private_and_goes_when_its_source_does(tmp_path, home):
     texts(secret)
     (part,) = home.rglob("*.part")
     assert part.stat().st_mode & 0o077 == 0
+    (draft := part.with_name("draft")).write_text("Secret wo")  # as a kill leaves it
     secret.unlink()
     texts(write_text(tmp_path / "b.txt", ["Other words"]))
-    assert not part.exists()
+    assert not part.exists() and not draft.exists()
 
 
 @pytest.mark.parametrize("keep", [0, 3, 30, -1])

@@ -1,13 +1,14 @@
 import contextlib
 import json
 import signal
+from dataclasses import replace
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import SentencePieceBPETokenizer, Tokenizer, models, pre_tokenizers
 
 from neurons.commands.data import Inspect, Prepare
 from neurons.config.dataset import Dataset, ValidatorDataset
-from neurons.corpus import survey
+from neurons.corpus import survey, tokens
 from neurons.corpus.corpus import open_corpus
 from neurons.corpus.formats import mds_writer
 from neurons.corpus.formats.mds import read_mds
@@ -112,6 +113,22 @@ def test_the_recorded_tokenizer_decodes_the_shards(data, tmp_path):
     assert data(Inspect, out)["tokens"] == sum(map(len, ids))
     (out / "logitnet.json").unlink()
     assert texts(out, tokenizer=PYTHIA) == documents
+
+
+@pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])
+def test_a_long_document_is_tokenised_in_pieces_with_the_ids_of_the_whole(monkeypatch, kind):
+    text, codec, sizes = (
+        shared("data/multilingual.txt").read_text()[::3][:40_000],
+        tokens.load_codec(None),
+        [],
+    )
+    tokenizer = SentencePieceBPETokenizer()  # it puts a space before every text
+    tokenizer.train_from_iterator([text], vocab_size=1_500, show_progress=False)
+    whole = codec.encode_whole if kind == "byte level" else lambda text: tokenizer.encode(text).ids
+    monkeypatch.setattr(tokens, "PIECE_CHARS", 500)
+    codec = replace(codec, encode_whole=lambda text: sizes.append(len(text)) or whole(text))
+    assert codec.encode(text) == whole(text)
+    assert max(sizes) < 2_000
 
 
 def test_uint16_is_refused_for_a_vocabulary_that_does_not_fit(data, tmp_path):

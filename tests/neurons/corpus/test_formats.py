@@ -135,6 +135,22 @@ def test_text_in_another_encoding_is_refused_until_it_is_named(save):
     assert texts(old, new, encoding="cp1252") == ["The first line", "Un café crème", "Déjà vu, in UTF-8"]
 
 
+@pytest.mark.parametrize(
+    "codec", ["utf-16-le", "utf-16-be", "utf-32-le", "iso2022_jp", "shift_jis", "tis-620"]
+)
+def test_text_with_no_mark_of_its_encoding_is_read_or_refused_but_never_garbled(save, codec):
+    samples = ["ภาษาไทยไม่มีช่องว่าง", "यहाँ मेरे सारे पुराने दस्तावेज रखे", "日本語です", "Привет мир", "Plain"]
+    for at, text in enumerate(samples):
+        if text.encode(codec, "replace").decode(codec) != text:
+            continue
+        path, other = save(f"{at}.txt", (text * 2).encode(codec)), save("utf-8.txt", "Déjà vu")
+        assert texts(path, other, encoding=codec) == [text * 2, "Déjà vu"]
+        try:
+            assert texts(path) == [text * 2]
+        except InputError as error:
+            assert "--dataset.encoding" in str(error)
+
+
 def test_control_characters_are_text(save):
     assert texts(save("a.txt", "A bell \x07 and a nul \x00 in some words")) == [
         "A bell \x07 and a nul \x00 in some words"

@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import random
 import re
 import shutil
@@ -6,12 +7,14 @@ import sqlite3
 import unicodedata
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from loguru import logger
 
 from neurons.config.dataset import Dataset, ValidatorDataset
+from neurons.corpus import cache, watch
 from neurons.corpus.prepare import prepare
 from neurons.corpus.supply import Finished, Order, OutOfText, Supply
 from protocol.errors import InputError
@@ -185,6 +188,26 @@ def test_new_text_is_picked_up_and_sent_text_stays_sent(start, folder, change, r
     assert sum(word[0] == "a" for word in counts) > 0.7 * 12 * 300
 
 
+def test_an_edit_frees_only_the_piece_that_it_is_in(start, folder):
+    supply, order = start(folder), Order(0, 0, 1, 64, 1024)
+    before = words(*drain(supply, order))
+    write_text(folder / "a.txt", [document.replace("w150", "W150") for document in OLD])
+    assert len(" ".join(before.keys() & words(*drain(supply, order)).keys())) <= 128 * len(OLD)
+    assert len(before) > 0.9 * 12 * 300
+
+
+def test_sent_text_stays_sent_when_it_is_cut_into_other_documents(start, folder):
+    supply = start(folder)
+    before = words(*drain(supply))
+    write_text(folder / "a.txt", [" ".join(d.split()[at : at + 30]) for d in OLD for at in range(0, 300, 30)])
+    assert len(before.keys() & words(*drain(supply)).keys()) < 0.3 * len(before)
+
+
+def test_sentences_from_one_template_are_all_new_text(start, tmp_path):
+    sentences = [f"The customer opened support ticket number {at} about a late parcel." for at in range(60)]
+    assert len(sent(*drain(start(write_text(tmp_path / "a.txt", sentences)), SPANS))) == 60
+
+
 def test_no_mix_of_row_sizes_seeds_and_restarts_repeats_text(start, folder):
     dice, batches = random.Random(0), []
     with pytest.raises(OutOfText):
@@ -229,6 +252,83 @@ def test_a_half_written_file_is_one_warning_and_is_read_once_whole(start, folder
     assert any(word[0] == "n" for word in words(supply.draw(BOTH)))
 
 
+def test_a_stray_file_that_keeps_changing_is_one_warning(start, folder, warnings):
+    supply = start(folder)
+    for step in range(3):
+        (folder / "report.json").write_text(f'{{"step": {10**step}, "rule": "stream"}}')
+        supply.draw(BOTH)
+    assert len(warnings) == 1 and "report.json" in warnings[0]
+    assert supply.stats().documents == 12
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """It stands still, so that a busy machine never makes the watch rest."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(watch, "time", clock)
+    return clock
+
+
+def test_a_file_that_is_slow_to_index_rests_while_others_are_read(start, folder, clock, monkeypatch):
+    supply, read = start(folder), cache.read_documents
+
+    def slowly(*args):
+        clock.now += 1
+        return read(*args)
+
+    monkeypatch.setattr(cache, "read_documents", slowly)
+    counts = []
+    for name, documents, pause in [
+        ("a", OLD + NEW[:1], 0),
+        ("a", OLD + NEW, 0),
+        ("b", NEW[:1], 0),
+        ("c", [], 60),
+    ]:
+        write_text(folder / f"{name}.txt", documents)
+        clock.now += pause
+        supply.draw(BOTH)
+        counts.append(supply.stats().documents)
+    assert counts == [13, 13, 14, 17]
+
+
+def test_a_file_that_meets_a_full_disk_is_tried_again(start, folder, clock, monkeypatch, warnings):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    supply = start(folder)
+    write_text(folder / "b.txt", NEW)
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "write_part", full)
+        assert supply.draw(BOTH).rows and supply.stats().documents == 12
+    clock.now += 60
+    assert supply.draw(BOTH).rows and supply.stats().documents == 16
+    assert len(warnings) == 1 and "b.txt yet: No space left" in warnings[0]
+
+
+def test_deleting_the_cache_under_a_validator_changes_nothing(start, folder, home, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_OPEN_PARTS", 0)
+    supply, expected = start(folder), plain(start(folder, state="other").draw(BOTH))
+    shutil.rmtree(home / "corpus-cache")
+    assert plain(supply.draw(BOTH)) == expected
+
+
+def test_text_that_has_gone_round_is_spent_for_a_run_that_may_not_reuse(start, folder):
+    supply = start(folder, reuse=True)
+    while supply.stats().epoch == 1:
+        supply.draw(BOTH)
+    write_text(folder / "b.txt", NEW)
+    assert {word[0] for word in words(*drain(start(folder)))} == {"n"}
+
+
+def test_the_count_of_epochs_starts_again_for_another_corpus_but_not_for_an_edit(start, folder, tmp_path):
+    supply = start(folder, reuse=True)
+    while supply.stats().epoch == 1:
+        supply.draw(BOTH)
+    write_text(folder / "a.txt", ["A new title", *OLD])
+    assert start(folder, reuse=True).stats().epoch == 2
+    assert start(write_text(tmp_path / "b.txt", NEW), reuse=True).stats().epoch == 1
+
+
 def test_a_corpus_that_vanishes_means_waiting_even_with_reuse(start, folder):
     supply = start(folder, reuse=True)
     shutil.rmtree(folder)
@@ -241,7 +341,7 @@ def test_a_corpus_that_vanishes_means_waiting_even_with_reuse(start, folder):
 def test_an_order_that_cannot_be_filled_uses_nothing(start, folder):
     supply, untouched = start(folder), start(folder, state="other")
     size = sum(map(len, OLD))
-    with pytest.raises(OutOfText):
+    with pytest.raises(OutOfText, match="smaller than one step needs"):
         supply.draw(replace(BOTH, span_rows=500))
     assert supply.stats().bytes_left == size
     batch = supply.draw(BOTH)
