@@ -2,22 +2,27 @@
 
 import argparse
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import data_file
+from neurons.config.dataset import ValidatorDataset
+from neurons.config.validator import Stream
 from protocol.vocab.standard import standard_vocabulary
 
 MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"]
-ROWS, BLOCK = 16, 64
-CONTEXT_BYTES, SPAN_BYTES = 160, 160
+ROWS, BLOCK = ValidatorDataset().batch_size, ValidatorDataset().block_size
+CONTEXT_BYTES, SPAN_BYTES = Stream().context_bytes, Stream().span_bytes
 
 
 def flags(description, models=MODELS, rounds=5):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("models", nargs="*", default=models, metavar="MODEL")
+    parser = argparse.ArgumentParser(
+        f"python -m benchmarks.{Path(sys.argv[0]).stem}", description=description
+    )
+    parser.add_argument("models", nargs="*", default=models, metavar="MODEL", help=" ".join(models))
     parser.add_argument("--text", type=data_file, default="prose.txt", help="UTF-8 text to draw rows from")
     if rounds:
         parser.add_argument("--rounds", type=int, default=rounds)

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 import transformers
 from loguru import logger
-from pydantic import TypeAdapter
 
 from neurons.model.kernels import KERNELS
 from neurons.model.network import Network
@@ -33,11 +32,15 @@ def choice_file(network: Network, precision: str) -> Path:
 
 
 def read_choices(path: Path) -> Choices | None:
+    """None where the file is missing or damaged, and the model must be measured again."""
     try:
-        choices = TypeAdapter(Choices).validate_json(path.read_bytes())
-    except (OSError, ValueError):
+        saved = json.loads(path.read_bytes())
+        choices = Choices(dict(saved["kernels"]), bool(saved["trim"]), float(saved["loss"]))
+        return (
+            choices if saved["format"] == FORMAT and set(choices.kernels.values()) <= set(KERNELS) else None
+        )
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-    return choices if set(choices.kernels.values()) <= set(KERNELS) else None
 
 
 def write_choices(path: Path, choices: Choices) -> None:

@@ -72,9 +72,13 @@ class LanguageModel:
         numbers, and their logits [n, vocabulary] to use up. It may get a place twice.
         """
         windows = list(self._windows(rows, keeps))
+        return self.within_memory(lambda: self._predict(windows, use))
+
+    def within_memory(self, start: Callable[[], Job[T]]) -> Job[T]:
+        """Run a job. Each time that the device runs out of memory, halve the slice and start it again."""
         while True:
             try:
-                return (yield from self._predict(windows, use))
+                return (yield from start())
             except torch.OutOfMemoryError:
                 if self.network.slice_tokens == 1:
                     raise
@@ -111,11 +115,12 @@ class LanguageModel:
 
         @torch.inference_mode()
         def flush() -> None:
-            use(
-                np.concatenate([places for places, _ in held]),
-                network.logits(torch.cat([s for _, s in held])),
-            )
+            places = np.concatenate([places for places, _ in held])
+            states = torch.cat([states for _, states in held])
             held.clear()
+            parts = -(-len(places) // network.logit_rows)
+            for part, some in zip(np.array_split(places, parts), states.tensor_split(parts), strict=True):
+                use(part, network.logits(some))
 
         groups = [[windows[at] for at in group] for group in network.groups([len(w.ids) for w in windows])]
         for done, group in enumerate(groups):

@@ -25,9 +25,7 @@ class Layer:
     name: str
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
-    prepared: dict[Kernel, Multiply] = field(
-        default_factory=dict
-    )  # what tuning tried need not be packed again
+    prepared: dict[Kernel, Multiply] = field(default_factory=dict)  # so that nothing is packed twice
 
     @property
     def role(self) -> str:
@@ -108,9 +106,11 @@ def swap_linears(
         if free and kernel is not PLAIN and users[layer.weight.data_ptr()] == 1:
             give_back(layer.weight)
 
-    # Packing is single-threaded. The output layer is the largest, so it goes first.
+    # Packing is single-threaded. The output layer, the largest, is last in the list: it goes late enough
+    # to reuse memory that others have freed, and early enough not to be left running alone.
+    order = [*layers[: len(layers) // 2], *reversed(layers[len(layers) // 2 :])]
     with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
-        list(pool.map(swap, reversed(layers)))
+        list(pool.map(swap, order))
 
 
 def swap_activations(network: Network) -> None:

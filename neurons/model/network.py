@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Network:
         embeddings = model.get_input_embeddings().weight
         self.device: torch.device = embeddings.device
         self.known_ids: int = embeddings.shape[0]
-        self.window = _window(model.config.get_text_config())
+        self.window = window_of(model.config.get_text_config())
         self.slice_tokens = 256 if self.device.type == "cpu" else 8_192
         self._accepts = set(inspect.signature(model.forward).parameters)
         self.head: nn.Module = nn.Identity()
@@ -61,7 +62,7 @@ class Network:
 
     @torch.inference_mode()
     def _try_out(self) -> None:
-        """Two short passes show what the model can do."""
+        """Short passes show what the model can do."""
         row = [token % self.known_ids for token in (11, 12, 13)]
         batch = Batch.of([row], self.device)
         head = self.model.get_output_embeddings()
@@ -73,7 +74,9 @@ class Network:
             and calls[-1].module is head
             and torch.equal(calls[-1].last.nan_to_num(), alone[0].cpu().nan_to_num())
         ):
-            self.model.set_submodule(calls.pop().name, nn.Identity())
+            stand_in = nn.Identity()
+            stand_in.weight = head.weight.new_empty(0)  # some models ask for its dtype
+            self.model.set_submodule(calls.pop().name, stand_in)
             self.head = head
         self.called = list(dict.fromkeys(call.name for call in calls))
 
@@ -85,16 +88,25 @@ class Network:
         held = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         self.cache_bytes_per_token = sum(tensor.nbytes for tensor in held if tensor is not None) // len(row)
 
-        batch = Batch.of([row, row * 3], self.device)
-        if self.plain_cache:
-            batch.cache = DynamicCache(config=self.model.config)
-        with _watching(self.model, batch.cache) as calls:
-            padded = self.logits(self.run(batch.ids, batch, remember=self.plain_cache)[0]).log_softmax(-1)
+        expected = self._fit(alone).log_softmax(-1)
+        padded = Batch.of([row, row * 2], self.device)
+        padded.cache = DynamicCache(config=self.model.config) if self.plain_cache else None
+        with _watching(self.model, padded.cache) as calls:
+            self.pads = self._agrees(padded, [6], expected)
         # Once the last keys and values are made, no position affects another.
         self.after_attention = {c.name for c in calls} - {c.name for c in calls if not c.cache_is_whole}
-        expected = self._fit(alone).log_softmax(-1)
-        tolerance = 0.01 if self.model.dtype == torch.float32 else 0.2
-        self.pads = not bool((padded - expected).abs().mean() > tolerance * expected.std())
+        if self.remembers and not self.plain_cache:
+            self.remembers = self._agrees(Batch.of([row], self.device), [1, 3], expected)
+
+    def _agrees(self, batch: Batch, ends: list[int], expected: Tensor) -> bool:
+        """Whether the first row, fed in slices that stop at `ends`, gets the log-probabilities expected."""
+        try:
+            for start, end in pairwise([0, *ends]):
+                states = self.run(batch.ids[:, start:end], batch, end=end, remember=self.remembers)
+        except (IndexError, RuntimeError, ValueError):
+            return False
+        error = (self.logits(states[0]).log_softmax(-1) - expected).abs().mean()
+        return not error > (0.003 if self.model.dtype == torch.float32 else 0.2) * expected.std()
 
     def run(
         self, ids: Tensor, batch: Batch, *, end: int | None = None, keep: int = 1, remember: bool = False
@@ -145,6 +157,13 @@ class Network:
                 groups.append([row])
         return groups
 
+    @property
+    def logit_rows(self) -> int:
+        """The most rows of logits to make at once. On a CPU, malloc reuses only blocks under 32 MiB."""
+        if self.device.type != "cpu":
+            return max(1, self.slice_tokens // 4)
+        return min(max(32, (31 << 20) // (4 * self.size)), self.slice_tokens)
+
     def logits(self, states: Tensor) -> Tensor:
         """[n, size] in float32, for the tokenizer's ids and no others."""
         return self._fit(self.head(states))
@@ -179,7 +198,8 @@ def _watching(model: nn.Module, cache: Cache | None = None) -> Iterator[list[_Ca
         yield calls
 
 
-def _window(config: Any) -> int:
+def window_of(config: Any) -> int:
+    """The most tokens that a model reads at once."""
     names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
     stated = (getattr(config, name, None) for name in names)
     return next((value for value in stated if isinstance(value, int) and value > 1), MAX_ROW_TOKENS)

@@ -50,7 +50,7 @@ class Responder:
         lm_answer = LMAnswer(sources, seen, query.lm_topk) if query.lm_topk else None
 
         def use(places: Places, logits: Tensor) -> None:
-            probabilities = logits.softmax(-1)
+            probabilities = torch.softmax(logits, -1, out=logits if logits.is_contiguous() else None)
             chosen = probabilities.gather(1, following[places, None].to(logits.device))[:, 0]
             require_finite(chosen)  # one bad logit spoils its whole row
             native[places] = chosen.cpu().numpy()

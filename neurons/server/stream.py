@@ -1,6 +1,7 @@
 """The server's side of TextCausalLMStream: predictions in its own tokens, a bucket and then a place."""
 
 from collections.abc import Sequence
+from functools import partial
 from weakref import WeakSet
 
 import numpy as np
@@ -44,7 +45,8 @@ class Stream:
 
     def prefill(self) -> Job[None]:
         self._decoder = None
-        self._decoder = yield from Decoder.prefill(self._model.network, self._rows, self._capacity)
+        start = partial(Decoder.prefill, self._model.network, self._rows, self._capacity)
+        self._decoder = yield from self._model.within_memory(start)
         self._read(self._decoder)
 
     def buckets(self) -> NDArray[np.float16]:
@@ -68,9 +70,9 @@ class Stream:
         assert decoder is not None, "the stream is closed"
         # A tokenizer may have special tokens that were added after its model was trained.
         tokens = np.where(tokens < self._model.network.known_ids, tokens, 0)
-        self._rows = [[*self._rows[row], int(tokens[row])] for row in np.flatnonzero(keep)]
         if decoder.columns >= self._capacity and self._reserve(self._capacity + HEADROOM) and decoder.resumes:
             decoder.grow(self._capacity)
+        self._rows = [[*self._rows[row], int(tokens[row])] for row in np.flatnonzero(keep)]
         if decoder.resumes and decoder.columns < self._capacity:
             decoder.step(tokens, keep)
             self._read(decoder)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from neurons.config.train import Learning, TrainDataset
 from neurons.corpus.document import Document
 from neurons.model.language_model import Job
-from neurons.model.network import _window as window_of
+from neurons.model.network import window_of
 from neurons.model.tokenizer import Tokenizer
 from neurons.training import goldfish
 from neurons.training.documents import Documents, has_target
