@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 
 from protocol.errors import FailureKind, QueryError
 
+QUICK_REFUSALS = 100  # in a burst, before any is held back
+MAX_HOLD_SECONDS = 5
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -18,6 +21,7 @@ class Policy:
     max_queue: int = 64
     max_streams: int = 16
     stream_idle_seconds: float = 20
+    refusals_a_second: float = 25  # to callers with no stake, once a burst is used up
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,7 @@ class Admission:
         self.policy = policy
         self._stake_of = stake_of
         self._last_asked: OrderedDict[tuple[str, str], float] = OrderedDict()
+        self._next_refusal = float("-inf")
         self.queue: list[_Seat] = []
         self.streams: list[_Seat] = []
 
@@ -82,6 +87,16 @@ class Admission:
             seat.turn_out()
         await asyncio.gather(*(seat.left.wait() for seat in weaker))
         return bool(weaker)
+
+    async def hold_refusal(self, caller: str | None) -> None:
+        """In a flood, make a stranger wait for its refusal, or its retries would take the model's cores."""
+        if caller and self._stake_of(caller) > 0:
+            return
+        now, gap = time.monotonic(), 1 / self.policy.refusals_a_second
+        self._next_refusal = min(
+            max(self._next_refusal, now - QUICK_REFUSALS * gap) + gap, now + MAX_HOLD_SECONDS
+        )
+        await asyncio.sleep(self._next_refusal - now)
 
     def _check_stake(self, stake: float) -> None:
         if stake <= 0 and not self.policy.open:

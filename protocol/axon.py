@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grpc
@@ -56,6 +57,12 @@ class Service(Protocol):
     def stream(self, contexts: Sequence[str], stake: float) -> Predictor: ...
 
 
+@dataclass
+class _Call:
+    names: list[str]  # what to count it under
+    caller: str | None = None  # once its signature has been checked
+
+
 class Axon:
     def __init__(
         self,
@@ -105,15 +112,16 @@ class Axon:
         await self._server.stop(grace)
 
     @contextlib.asynccontextmanager
-    async def _answering(self, context: Context, method: str) -> AsyncIterator[list[str]]:
-        """The one place where a failure becomes a status. Yields the names to count the call under."""
-        names, outcome, began = [method], "cancelled", time.monotonic()
+    async def _answering(self, context: Context, method: str) -> AsyncIterator[_Call]:
+        """The one place where a failure becomes a status."""
+        call, outcome, began = _Call([method]), "cancelled", time.monotonic()
         try:
-            yield names
+            yield call
             outcome = "ok"
         except QueryError as error:
             outcome = error.kind
             logger.log("ERROR" if error.kind is FailureKind.NAN else "DEBUG", "{} failed: {}", method, error)
+            await self._admission.hold_refusal(call.caller)
             await context.abort(STATUS[error.kind], error.detail[:MAX_DETAIL_CHARS])
         except grpc.aio.BaseError:
             pass  # a write to a caller that has gone
@@ -122,7 +130,7 @@ class Axon:
             logger.exception("{} failed", method)
             await context.abort(STATUS[outcome], f"{type(error).__name__}; the server's log has the cause")
         finally:
-            for name in names:
+            for name in call.names:
                 self._observe(name, outcome, time.monotonic() - began)
 
     async def _hello(self, data: bytes, context: Context) -> bytes:
@@ -139,25 +147,28 @@ class Axon:
             return exchange.seal("hello reply", greeting.SerializeToString()).SerializeToString()
 
     async def _forward(self, data: bytes, context: Context) -> bytes:
-        async with self._answering(context, "Forward") as names:
+        async with self._answering(context, "Forward") as call:
             exchange, body = self._gate.open("forward request", codec.parse(wire.Signed, data, REQUEST))
+            call.caller = exchange.peer
             async with self._admission.admit(exchange.peer, "Forward") as stake:
                 query = codec.decode_query(body)
-                names[:] = query.synapses
+                call.names = query.synapses
                 body = codec.encode_reply(await self._service.forward(query, stake))
             return exchange.seal("forward reply", body).SerializeToString()
 
     async def _declare(self, data: bytes, context: Context) -> bytes:
-        async with self._answering(context, "Declare"):
+        async with self._answering(context, "Declare") as call:
             exchange, _ = self._gate.open("declare request", codec.parse(wire.Signed, data, REQUEST))
+            call.caller = exchange.peer
             async with self._admission.admit(exchange.peer, "Declare"):
                 body = await asyncio.to_thread(codec.encode_vocabulary, self._service.vocabulary)
             return exchange.seal("declare reply", body).SerializeToString()
 
     async def _stream(self, _: object, context: Context) -> None:
-        async with self._answering(context, "TextCausalLMStream"):
+        async with self._answering(context, "TextCausalLMStream") as call:
             talk = _Talk(context, self._admission.policy.stream_idle_seconds)
             exchange, digest = self._gate.open("stream open", (await talk.hear("open")).open)
+            call.caller = exchange.peer
             async with self._admission.admit(exchange.peer, "TextCausalLMStream", stream=True) as stake:
                 if digest != self._service.vocabulary.digest:
                     raise QueryError(

@@ -82,6 +82,24 @@ async def test_a_full_queue_refuses_at_once_and_makes_room_for_more_stake():
         assert not admission.queue
 
 
+async def test_a_flood_waits_for_its_refusals_and_a_staked_caller_does_not(monkeypatch):
+    monkeypatch.setattr("protocol.admission.QUICK_REFUSALS", 3)
+    monkeypatch.setattr("protocol.admission.MAX_HOLD_SECONDS", 3600)
+    callers, admission = staked(least_stake=5, refusals_a_second=1e-3)
+    async with serving(Honest(), admission=admission) as server:
+        flood = [
+            asyncio.create_task(outcome(Dendrite(timeout=600).ask(server.endpoint, QUERY))) for _ in range(6)
+        ]
+        await until(lambda: sum(task.done() for task in flood) >= 3)
+        assert [await outcome(callers[stake].ask(server.endpoint, QUERY)) for stake in (1, 5)] == [
+            "denied",
+            "ok",
+        ]
+        assert [task.result() for task in flood if task.done()] == ["denied"] * 3
+        for task in flood:
+            task.cancel()
+
+
 async def test_open_streams_are_capped():
     _, admission = staked(max_streams=2)
     async with serving(Honest(), admission=admission) as server, contextlib.AsyncExitStack() as stack:
