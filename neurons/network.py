@@ -11,10 +11,11 @@ from typing import Any
 from loguru import logger
 
 from neurons.config import network as config
-from neurons.registries import open_registry
+from neurons.registries import open_registry, peer_ip
 from protocol import addresses
 from protocol.charter import LOCAL_NETWORK, Charter
 from protocol.consensus import ACTIVITY_CUTOFF, BLOCK_SECONDS
+from protocol.endpoint import is_loopback, split_address
 from protocol.errors import InputError
 from protocol.identity import Hotkey
 from protocol.metagraph import Metagraph, build_metagraph
@@ -30,11 +31,19 @@ NONCES_A_TRY = 1 << 16
 class Membership:
     """Methods block, may be called from any thread, and raise RegistryError for passing trouble."""
 
-    def __init__(self, registry: Registry, lifetime: float, charter_path: Path | None = None) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        lifetime: float,
+        charter_path: Path | None = None,
+        *,
+        spans_machines: bool = False,
+    ) -> None:
         self.id = registry.network
         self.chartered = self.id != LOCAL_NETWORK
         self.refresh_seconds = lifetime / 3
         self._registry, self._lifetime, self._charter_path = registry, lifetime, charter_path
+        self._spans_machines = spans_machines
         self._lock = threading.RLock()
         self._leaving = threading.Event()
         self._announced: dict[str, dict[str, Any]] = {}
@@ -47,8 +56,10 @@ class Membership:
         if news and not self.may_dial(address):
             logger.warning(
                 f"No validator of this network may dial {address}. "
-                "Announce a public address with --axon.external_ip."
+                "Listen with --axon.ip 0.0.0.0, and give a router's public address to --axon.external_ip."
             )
+        elif news and self._spans_machines and is_loopback(split_address(address)[0]):
+            logger.warning(f"Validators on other machines cannot reach {address}. Add --axon.ip 0.0.0.0")
 
     def announce_validator(self, hotkey: Hotkey) -> None:
         if self._announce(hotkey, kind="validator") and not self.metagraph().stake(hotkey.address):
@@ -162,7 +173,8 @@ def join(
     """`host` is the address that the neuron's axon listens on, if it has one."""
     charter = Charter.load(network.charter) if network.charter else None
     with open_registry(registry, charter, host=host) as opened:
-        yield Membership(opened, registry.lifetime, network.charter)
+        spans = registry.uses_dht and not is_loopback(peer_ip(registry, host))
+        yield Membership(opened, registry.lifetime, network.charter, spans_machines=spans)
 
 
 @contextlib.contextmanager

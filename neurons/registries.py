@@ -68,7 +68,7 @@ def peer_settings(
     if visitor:
         yield peer
         return
-    ip = settings.ip or listening_ip(settings.url, settings.external_ip or host)
+    ip = peer_ip(settings, host)
     with _reserve(ip, settings.port) as port:
         yield replace(
             peer,
@@ -79,9 +79,13 @@ def peer_settings(
         )
 
 
-def listening_ip(urls: Sequence[str], host: str | None) -> str:
+def peer_ip(settings: config.Registry, host: str | None) -> str:
     """Loopback, unless the neuron or one of the peers that it joins through is beyond loopback."""
-    remote = [name for name in [*map(_host_of, urls), host] if name and not is_loopback(name)]
+    if settings.ip:
+        return settings.ip
+    urls = settings.url
+    names = [*map(_host_of, urls), settings.external_ip or host]
+    remote = [name for name in names if name and not is_loopback(name)]
     if remote:
         return "::" if all(":" in name for name in remote) else "0.0.0.0"
     return "::1" if urls and all(url.startswith("/ip6/") for url in urls) else "127.0.0.1"

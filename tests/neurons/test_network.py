@@ -4,10 +4,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from loguru import logger
 
 from neurons.config import network as config
 from neurons.network import Membership, join
-from neurons.registries import listening_ip, peer_settings
+from neurons.registries import peer_ip, peer_settings
 from protocol.errors import InputError
 from protocol.identity import Hotkey
 from protocol.registry import work
@@ -83,6 +84,28 @@ def test_a_charter_rules_stake_and_addresses_and_only_moves_forward(tmp_path):
         assert membership.metagraph().stake(newcomer.address) == 2
 
 
+@pytest.mark.parametrize(
+    ("allow_private", "address", "advice"),
+    [
+        (False, "10.0.0.7:8091", "--axon.external_ip"),
+        (True, "127.0.0.1:8091", "other machines cannot reach"),
+        (True, "10.0.0.7:8091", None),
+    ],
+)
+def test_a_server_is_told_once_if_no_validator_will_dial_it(tmp_path, allow_private, address, advice):
+    network, key, said = Network(allow_private=allow_private), Hotkey.generate(), []
+    with SqliteRegistry(tmp_path / "r.sqlite", network.id) as registry:
+        registry.put(network.charter.encode())
+        membership, sink = (
+            Membership(registry, 60, spans_machines=True),
+            logger.add(said.append, level="WARNING"),
+        )
+        for _ in range(2):
+            membership.announce_server(key, "m", address, b"certificate")
+        logger.remove(sink)
+    assert [advice in line for line in said] == ([True] if advice else [])
+
+
 def test_the_proof_of_work_is_done_once(tmp_path, monkeypatch):
     network, key, search, long_searches = Network(work_bits=10), Hotkey.generate(), work.search, []
     monkeypatch.setattr(work, "search", lambda *args: long_searches.append(len(args[2]) > 1) or search(*args))
@@ -120,7 +143,7 @@ def test_stopping_interrupts_a_long_proof_of_work(tmp_path, monkeypatch):
     ],
 )
 def test_a_dht_peer_stays_on_loopback_while_all_else_does(urls, host, expected):
-    assert listening_ip(urls, host) == expected
+    assert peer_ip(config.Registry(url=urls), host) == expected
 
 
 def test_two_dht_peers_never_share_a_port_and_a_port_keeps_its_identity():
