@@ -5,29 +5,26 @@ It needs about 2.5 GB of temporary disk.
 """
 
 import argparse
-import contextlib
-import os
+import json
 import random
 import re
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import Spread, data_file, interleave, machine, print_table, ratio
+import psutil
 
-BIN = Path(sys.executable).parent
+from benchmarks.harness import Spread, data_file, interleave, machine, print_table, ratio
+from benchmarks.processes import python, scratch_home, server
+
 SENTENCES_A_DOCUMENT = 8
 
 
 @dataclass(frozen=True)
 class Run:
     seconds_to_ready: float
-    peak_mb: float
+    peak_mib: float
 
 
 def write_corpus(path: Path, sentences: list[str], megabytes: int) -> Path:
@@ -38,31 +35,19 @@ def write_corpus(path: Path, sentences: list[str], megabytes: int) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def started(program: str, *flags: str) -> Iterator[subprocess.Popen[str]]:
-    line = [BIN / program, *flags]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        try:
-            seen = ""
-            while not re.search(r"\bready\b", seen):
-                if not (text := process.stdout.readline()):
-                    raise SystemExit(f"{program} stopped:\n{seen}")
-                seen += text
-            yield process
-        finally:
-            process.terminate()
-
-
 def validate(corpus: Path, steps: int) -> Run:
-    flags = ["--neuron.rule=next", "--neuron.synapses=next", "--neuron.step_seconds=0"]
-    flags += [f"--dataset.path={corpus}", f"--wallet.hotkey={corpus.stem}", f"--neuron.max_steps={steps}"]
-    start = time.perf_counter()
-    with started("core_validator", *flags) as process:
-        seconds, output = time.perf_counter() - start, process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"core_validator failed:\n{output}")
-    return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    report = corpus.with_suffix(".json")
+    report.unlink(missing_ok=True)
+    flags = ["--neuron.rule=next", "--neuron.synapses=next", "--neuron.step_seconds=0", "--neuron.restart"]
+    flags += [f"--dataset.path={corpus}", f"--wallet.hotkey={corpus.stem}", f"--report.path={report}"]
+    with python("-m", "neurons.cli", "core_validator", *flags) as child:
+        while not report.exists() or (latest := json.loads(report.read_bytes()))["step"] < steps:
+            if psutil.Process(child.pid).status() == psutil.STATUS_ZOMBIE:
+                raise SystemExit("core_validator stopped early.")
+            time.sleep(0.05)
+        if [peer["status"] for peer in latest["peers"]] != ["ok"]:
+            raise SystemExit(f"The peer was not scored: {latest['peers']}")
+        return Run(child.seconds, child.peak_mib)
 
 
 def main() -> None:
@@ -74,19 +59,18 @@ def main() -> None:
     flags = parser.parse_args()
     sentences = re.split(r"(?<=[.!?])\s+", flags.text.read_text(encoding="utf-8").strip())
     print(machine())
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["LOGITNET_HOME"] = folder
+    with scratch_home() as folder:
         corpora = {
             f"{size:,} MB": write_corpus(Path(folder, f"{size}.txt"), sentences, size)
             for size in flags.megabytes
         }
-        with started("core_server", flags.model, "--neuron.precision=float32"):
+        with server(flags.model):
             first = {name: validate(corpus, steps=5) for name, corpus in corpora.items()}
-            peaks = {name: run.peak_mb for name, run in first.items()}
+            peaks = {name: run.peak_mib for name, run in first.items()}
 
             def again(name: str) -> float:
                 run = validate(corpora[name], steps=1)
-                peaks[name] = max(peaks[name], run.peak_mb)
+                peaks[name] = max(peaks[name], run.peak_mib)
                 return run.seconds_to_ready
 
             second = interleave({name: partial(again, name) for name in corpora}, flags.rounds)
@@ -95,7 +79,7 @@ def main() -> None:
     indexing = first[large].seconds_to_ready / first[small].seconds_to_ready
     growth = [f"{peaks[large] / peaks[small]:.2f}", f"{indexing:.1f}", ratio(second[large], second[small])]
     print_table(
-        ["Corpus", "Peak memory, MB", "First start, s", "Later starts, s"], [*rows, ["Ratio", *growth]]
+        ["Corpus", "Peak memory, MiB", "First start, s", "Later starts, s"], [*rows, ["Ratio", *growth]]
     )
 
 
