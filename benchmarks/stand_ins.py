@@ -61,7 +61,7 @@ async def serve(model, count):
     from neurons.model.sources import read_tokenizer
 
     service = StandIn(read_tokenizer(model, False).vocabulary)
-    with join(Registry(lifetime=3_600), Network()) as membership:
+    with join(Registry(lifetime=900), Network()) as membership:
         axons = {hotkey: Axon(service, hotkey) for hotkey in (Hotkey.generate() for _ in range(count))}
         for hotkey, axon in axons.items():
             address = f"127.0.0.1:{await axon.start('127.0.0.1', 0)}"

@@ -73,7 +73,8 @@ def play(stream, targets, width):
         keep = np.array([step + 1 < len(targets[row]) for row in live])
         live = live[keep]
         if keep.any():
-            stream.advance(tokens, keep)
+            for _ in stream.advance(tokens, keep) or ():  # a server's is a job, in slices
+                pass
     stream.close()
     return nats
 

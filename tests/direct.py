@@ -1,26 +1,132 @@
-"""What plain transformers computes, one row at a time: the truth that tests and benchmarks compare with."""
+"""Models shared by the tests of one process, and plain transformers to check them against."""
 
-import math
+import atexit
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+
+from neurons.config.common import Compute
+from neurons.model.language_model import finish
+from neurons.model.loading import load_model
+from neurons.server.responder import Responder
+from protocol import codec
+from protocol.synapse import STANDARD_VOCAB_SIZE, Query
+from protocol.vocab.standard import standard_vocabulary
+from tests import tiny
+
+FAMILIES = ["gpt2", "opt", "sentencepiece", "biogpt"]
 
 
-class Direct:
-    def __init__(self, name):
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        self.tokenizer = AutoTokenizer.from_pretrained(name)
+@dataclass
+class Pair:
+    """One model, as a server has it and as transformers does. Tests must not change a shared one."""
 
-    @torch.inference_mode()
-    def nats(self, ids):
-        """The loss of each token after the first."""
-        ids = torch.as_tensor(ids, dtype=torch.long)
-        logits = self.model(ids[None, :-1]).logits[0, :, : len(self.tokenizer)]
-        return torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none").double().numpy()
+    name: str
+    precision: str = "float32"
+    device: str = "cpu"
 
-    def bits(self, context, span):
-        """The span's bits after the context; NaN where a token straddles the cut, or a byte is lost."""
-        known, whole = self.tokenizer.encode(context), self.tokenizer.encode(context + span)
-        if whole[: len(known)] != known or self.tokenizer.decode(whole) != context + span:
-            return math.nan
-        return self.nats(whole)[len(known) - 1 :].sum() / math.log(2)
+    @cached_property
+    def model(self):
+        return load_model(str(self.name), Compute(device=self.device, precision=self.precision))
+
+    @cached_property
+    def responder(self):
+        return Responder(self.model)
+
+    @cached_property
+    def plain(self):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32).eval()
+
+    @property
+    def tokenizer(self):
+        return self.model.tokenizer
+
+    @torch.no_grad()
+    def direct(self, ids):
+        """Log-probabilities [len(ids), the tokenizer's length] for one row, with no mask and no cache."""
+        logits = self.plain(torch.tensor([ids]), use_cache=False).logits[0, :, : len(self.tokenizer.tokens)]
+        return logits.log_softmax(-1).numpy()
+
+    def direct_losses(self, ids, targets):
+        """The nats of each target after `ids`."""
+        return -self.direct([*ids, *targets[:-1]])[len(ids) - 1 + np.arange(len(targets)), targets]
+
+    def ask(self, rows, next_topk=64, lm_topk=64):
+        """Rows of standard tokens, or one text. The reply goes through every check that a validator makes."""
+        query = Query(np.array([standard(rows)] if isinstance(rows, str) else rows), next_topk, lm_topk)
+        return codec.decode_reply(codec.encode_reply(finish(self.responder.forward(query))), query)
+
+    def streamed(self, contexts, targets):
+        """The nats of each target token, read from a stream's messages."""
+        stream, width = finish(self.responder.open_stream(contexts)), self.tokenizer.vocabulary.width
+        nats, live = [[] for _ in targets], np.arange(len(targets))
+        while len(live):
+            tokens = np.array([targets[row][len(nats[row])] for row in live])
+            buckets, within = stream.buckets().astype(float), stream.within(tokens // width).astype(float)
+            for at, (row, token) in enumerate(zip(live, tokens, strict=True)):
+                nats[row].append(-buckets[at, token // width] - within[at, token % width])
+            keep = np.array([len(nats[row]) < len(targets[row]) for row in live])
+            if len(live := live[keep]):
+                finish(stream.advance(tokens, keep))
+        stream.close()
+        return nats
+
+    def assert_exact(self, contexts, spans, tolerance=1e-4):
+        """Ragged rows, in a batch and in a stream, get the losses that each gets alone from transformers."""
+        rows, targets = ([self.tokenizer.encode(text) for text in texts] for texts in (contexts, spans))
+        found = zip(self.model.token_losses(rows, targets), self.streamed(contexts, targets), strict=True)
+        for row, target, (batched, streamed) in zip(rows, targets, found, strict=True):
+            expected = self.direct_losses(self.tokenizer.bos + row, target)
+            np.testing.assert_allclose(batched, expected, atol=tolerance)
+            np.testing.assert_allclose(streamed, expected, atol=tolerance, rtol=1e-3)  # float16 on the wire
+
+
+@cache
+def pair(name, **settings):
+    """A family of tests.tiny, or a hub name."""
+    if name not in FAMILIES:
+        return Pair(name)
+    folder = Path(tempfile.mkdtemp(prefix="logitnet-test-"))
+    atexit.register(shutil.rmtree, folder)
+    return Pair(getattr(tiny, f"tiny_{name}")(folder, **settings))
+
+
+def byte_model(folder, kind="gpt2", **settings):
+    """A model with ByT5's 384 tokens, which is quick to save and to load."""
+    return tiny.tiny_model(folder, kind, transformers.ByT5Tokenizer(), **settings)
+
+
+def standard(text):
+    return standard_vocabulary().encode(text)
+
+
+def dense(reply, row=0):
+    """A row of a TextCausalLM reply, as probabilities [positions, the standard vocabulary]."""
+    listed = zip(reply.lm.tokens[row], reply.lm.probabilities[row], strict=True)
+    return np.stack([np.bincount(tokens, shares, STANDARD_VOCAB_SIZE) for tokens, shares in listed])
+
+
+def phrases(reply, row=0):
+    """A row of a TextCausalLMNext reply, as the probability of each string of bytes."""
+    found = {}
+    for tokens, probability in reply.next.phrases(row):
+        text = standard_vocabulary().decode(tokens)
+        found[text] = found.get(text, 0) + probability
+    return found
+
+
+def edit_weights(folder, change):
+    """Call `change` on the saved tensors, by name, and save them again."""
+    from safetensors.torch import load, save_file
+
+    file = Path(folder, "model.safetensors")
+    weights = load(file.read_bytes())
+    change(weights)
+    save_file(weights, file, {"format": "pt"})
+    return folder

@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 
 Multiply = Callable[[Tensor], Tensor]
 _TYPICAL_ROWS = 16  # a hint for oneDNN's layout; any number of rows works
+_PANEL_WEIGHTS = 4 << 20  # FBGEMM reads all its weights again for every six rows, so they must fit the cache
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,19 @@ def _onednn(dtype: torch.dtype) -> Callable[[Tensor, Tensor | None], Multiply]:
 
 
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Multiply:
-    # A step of a stream reads every weight for a few rows, so half the bytes is nearly twice the speed.
-    packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
+    """A step of a stream reads every weight for a few rows, so half the bytes is nearly twice the speed."""
+    rows = max(32, _PANEL_WEIGHTS // weight.shape[1] // 32 * 32)
+    if len(weight) > rows:
+        starts = range(0, len(weight), rows)
+        panels = [
+            _fbgemm(weight[at : at + rows], bias if bias is None else bias[at : at + rows]) for at in starts
+        ]
+        return lambda x: torch.cat([panel(x) for panel in panels], -1)
+    weight = weight.contiguous()
+    if not all(abs(extreme) <= torch.finfo(torch.float16).max for extreme in weight.aminmax()):
+        # Packing would make these ordinary numbers, NaN included, and so hide a broken model.
+        return _plain(weight.clone(), bias)
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     multiply = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: multiply(x, packed)
 

@@ -21,6 +21,8 @@ from neurons.model.tokenizer import Tokenizer
 from neurons.model.tuning import LOSS_BUDGET, Choices, apply, choose, worth_measuring
 from protocol.errors import InputError
 
+FREE_SHARE = 0.85  # of a GPU's free memory, the most that weights may take
+
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     return read_tokenizer(name, trust_remote_code)
@@ -72,7 +74,7 @@ def _too_large(name: str, compute: Compute, device: torch.device) -> dict[str, A
     config = read_config(name, compute.trust_remote_code)
     with torch.device("meta"):
         shell = AutoModelForCausalLM.from_config(config, trust_remote_code=compute.trust_remote_code)
-    if shell.num_parameters() * (4 + 2) < 0.85 * torch.cuda.mem_get_info(device)[0]:
+    if shell.num_parameters() * (4 + 2) < FREE_SHARE * torch.cuda.mem_get_info(device)[0]:
         return {}
     if find_spec("accelerate") is None:
         raise InputError(f"{name} is too large for one GPU in float32. Run `pip install 'logitnet[gpu]'`.")

@@ -28,10 +28,9 @@ class Responder:
         tokenizer = model.tokenizer
         self.vocabulary = tokenizer.vocabulary
         self.budget = CacheBudget(max(CACHE_BYTES, CACHE_TOKENS * model.network.cache_bytes_per_token))
-        tokens = tokenizer.tokens
-        agrees = tokens[:STANDARD_VOCAB_SIZE] == standard_vocabulary().tokens and not any(
-            tokens[STANDARD_VOCAB_SIZE:]
-        )
+        tokens, standard = tokenizer.tokens, standard_vocabulary()
+        first, extra = tokens[:STANDARD_VOCAB_SIZE], tokens[STANDARD_VOCAB_SIZE:]
+        agrees = first == standard.tokens and tokenizer.eos == standard.eos and not any(extra)
         self._translator = (
             None
             if agrees

@@ -51,11 +51,11 @@ class _Predictor:
         return await self._worker.run(once(lambda: self._stream.within(buckets)), self._stake)
 
     async def advance(self, tokens: NDArray[np.int64], keep: NDArray[np.bool_]) -> NDArray[np.float16]:
-        def step() -> NDArray[np.float16]:
-            self._stream.advance(tokens, keep)
+        def job() -> Job[NDArray[np.float16]]:
+            yield from self._stream.advance(tokens, keep)
             return self._stream.buckets()
 
-        return await self._worker.run(once(step), self._stake)
+        return await self._worker.run(job(), self._stake)
 
     def close(self) -> None:
         def free() -> None:

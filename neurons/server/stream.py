@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from neurons.model.decoder import Decoder
-from neurons.model.language_model import Job, LanguageModel, finish
+from neurons.model.language_model import Job, LanguageModel
 from neurons.model.network import IMPOSSIBLE
 from neurons.server.answers import require_finite
 from protocol.errors import FailureKind, QueryError
@@ -64,7 +64,7 @@ class Stream:
         logits = logits.nan_to_num(neginf=IMPOSSIBLE).masked_fill(ids >= len(vocabulary.tokens), -torch.inf)
         return _halves(logits.log_softmax(-1))
 
-    def advance(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> None:
+    def advance(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> Job[None]:
         """Drop the rows that are not kept, and feed each of the others its token."""
         decoder = self._decoder
         assert decoder is not None, "the stream is closed"
@@ -84,7 +84,7 @@ class Stream:
                 self._model.newest(row, half) if len(row) > nearly_full else row for row in self._rows
             ]
         del decoder
-        finish(self.prefill())
+        yield from self.prefill()
 
     def close(self) -> None:
         self._decoder = None

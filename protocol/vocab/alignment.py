@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 _ANCHOR = 4  # this many equal bytes show that two strings are in step again
 _SPELLED_REACH = 32
 _TEXT_REACH = 1_024
-_WHITESPACE = b" \t\n\r\v\f"
+_SPACE = ord(" ")
+_AS_SPACES = bytes.maketrans(b"\t\n\r\v\f", b"     ")
 
 
 def token_ends(text: bytes, tokens: Sequence[bytes]) -> NDArray[np.int64]:
@@ -22,16 +23,17 @@ def token_ends(text: bytes, tokens: Sequence[bytes]) -> NDArray[np.int64]:
 
 def _reach(text: bytes, spelled: bytes) -> list[int]:
     """For each byte of `spelled`, the offset in `text` just past what it came from."""
+    text, spelled = text.translate(_AS_SPACES), spelled.translate(_AS_SPACES)
     reach: list[int] = []
     at = 0
     while len(reach) < len(spelled) and at < len(text):
         ours, theirs = text[at], spelled[len(reach)]
-        if ours == theirs or (ours in _WHITESPACE and theirs in _WHITESPACE):
+        if ours == theirs:
             at += 1
             reach.append(at)
-        elif theirs in _WHITESPACE:
+        elif theirs == _SPACE:
             reach.append(at + 1)  # a space that the tokenizer put in says that a word follows
-        elif ours in _WHITESPACE:
+        elif ours == _SPACE:
             at += 1
         else:
             at, skipped = _next_anchor(text, at, spelled, len(reach))
