@@ -86,7 +86,7 @@ def _charts(report: Report, history: History, peers: Sequence[Entry], band: bool
     curves, colours = history.curves([peer["hotkey"] for peer in peers]), _colours(report["peers"][:COLOURS])
     lines = [
         {
-            "label": printable(f"{peer['uid']} {_tail(peer['model'], 24)}"),
+            "label": printable(f"{_tail(peer['model'], 24)} (UID {peer['uid']})"),
             "colour": colours.get(peer["hotkey"], "other"),
             "loss": (figures := curves.peers[peer["hotkey"]])[LOSS[report["rule"]]],
             "weight": figures["weight"],
