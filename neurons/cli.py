@@ -32,6 +32,13 @@ COMMANDS = {
     "logitnet train": "train:Train",
     "logitnet eval": "evaluate:Eval",
 }
+SERVING = {
+    "core_server",
+    "core_validator",
+    "logitnet localnet",
+    "logitnet dashboard",
+    "logitnet registry serve",
+}
 
 
 def command_class(name: str) -> type[Command]:
@@ -44,7 +51,7 @@ def main(words: Sequence[str]) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a stranger's failed handshake is not news
     for length in (1, 2, 3):
         if (name := " ".join(words[:length])) in COMMANDS:
-            return exit_code(name, lambda: _run(name, words[length:]))  # noqa: B023
+            return exit_code(name, lambda: _run(name, words[length:]), serves=name in SERVING)  # noqa: B023
     return exit_code("logitnet", lambda: _choose(words))
 
 

@@ -19,12 +19,22 @@ def hotkey_folder(wallet: Wallet) -> Path:
     return (wallet.path or home() / "wallets") / wallet.name / "hotkeys"
 
 
+def make_hotkey(path: Path) -> None:
+    """A key that another process has just put there is kept."""
+    try:
+        Hotkey.generate().save(path)
+    except OSError as error:
+        if not path.is_file():
+            raise InputError(
+                f"cannot write the hotkey {path}: {error.strerror}. Check --wallet.path and LOGITNET_HOME."
+            ) from error
+
+
 def open_hotkey(wallet: Wallet, name: str = DEFAULT_HOTKEY) -> Hotkey:
     """The hotkey that the flags name, or else `name`; made on first use."""
     path = hotkey_folder(wallet) / (wallet.hotkey or name)
     if not path.exists():
-        with contextlib.suppress(FileExistsError):
-            Hotkey.generate().save(path)
+        make_hotkey(path)
     return Hotkey.load(path)
 
 

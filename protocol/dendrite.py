@@ -18,8 +18,10 @@ from protocol.codec import REPLY
 from protocol.endpoint import Endpoint, is_loopback, split_address
 from protocol.errors import FailureKind, QueryError
 from protocol.identity import Hotkey
-from protocol.synapse import MAX_REPLY_BYTES, Query, Reply, Vocabulary
+from protocol.synapse import MAX_REPLY_BYTES, MAX_VOCABULARY_BYTES, Query, Reply, Vocabulary, require_within
 from protocol.transport import ENVELOPE_BYTES, KIND, MAX_DETAIL_CHARS, OPTIONS, SERVICE
+
+MAX_GREETING_BYTES = 8 << 10
 
 
 class Dendrite:
@@ -79,13 +81,14 @@ class Dendrite:
         self, channel: grpc.aio.Channel, expected: str | None, certificate: bytes
     ) -> "Connection":
         nonce, began = secrets.token_bytes(NONCE_BYTES), time.time()
-        envelope = await _call(channel, "Hello", wire.HelloRequest(sender=self.hotkey.address, nonce=nonce))
+        request = wire.HelloRequest(sender=self.hotkey.address, nonce=nonce)
+        envelope = await _call(channel, "Hello", request, MAX_GREETING_BYTES)
         # The server itself refuses a caller from another network, and says so.
         exchange = Exchange(
             self.hotkey, expected or envelope.sender, envelope.network, envelope.session, nonce
         )
         greeting = codec.parse(wire.Greeting, exchange.open("hello reply", envelope), REPLY)
-        if greeting.certificate != certificate:
+        if b"".join(greeting.certificate.split()) != b"".join(certificate.split()):  # PEM wraps freely
             raise QueryError(
                 FailureKind.UNAUTHENTICATED, "the TLS certificate is not the one that the hotkey signed"
             )
@@ -119,19 +122,21 @@ class Connection:
         nonce = secrets.token_bytes(NONCE_BYTES)
         return Exchange(self._dendrite.hotkey, self.hotkey, self._dendrite.network, self._session, nonce)
 
-    async def _request(self, method: str, body: bytes) -> bytes:
+    async def _request(self, method: str, body: bytes, most: int) -> bytes:
         exchange, purpose = self._exchange(), method.lower()
         async with _failures(self._dendrite.timeout):
-            envelope = await _call(self._channel, method, exchange.seal(f"{purpose} request", body))
+            envelope = await _call(self._channel, method, exchange.seal(f"{purpose} request", body), most)
         return exchange.open(f"{purpose} reply", envelope)
 
     async def forward(self, query: Query) -> Reply:
         query.check()
-        return codec.decode_reply(await self._request("Forward", codec.encode_query(query)), query)
+        body = await self._request("Forward", codec.encode_query(query), query.reply_bytes)
+        return codec.decode_reply(body, query)
 
     async def vocabulary(self) -> Vocabulary:
         """The server's own tokens, in which TextCausalLMStream is spoken."""
-        vocabulary = await asyncio.to_thread(codec.decode_vocabulary, await self._request("Declare", b""))
+        body = await self._request("Declare", b"", MAX_VOCABULARY_BYTES)
+        vocabulary = await asyncio.to_thread(codec.decode_vocabulary, body)
         if vocabulary.digest != self.vocabulary_digest:
             raise QueryError(REPLY, "the vocabulary is not the one that the greeting named")
         return vocabulary
@@ -184,22 +189,23 @@ class Stream:
         return np.empty((0, self._vocabulary.buckets), np.float16)
 
     async def _predict(self, move: wire.Move, rows: int, columns: int) -> NDArray[np.float16]:
-        return codec.decode_log_probabilities((await self._play(move)).log_probabilities, (rows, columns))
+        turn = await self._play(move, 2 * rows * columns)
+        return codec.decode_log_probabilities(turn.log_probabilities, (rows, columns))
 
-    async def _play(self, move: wire.Move) -> wire.Turn:
+    async def _play(self, move: wire.Move, most: int = 0) -> wire.Turn:
         await self._send(move)
-        return await self._receive()
+        return await self._receive(most)
 
     async def _send(self, move: wire.Move) -> None:
         # A write fails vaguely when the server has closed; the read that follows tells why.
         with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
             await self._call.write(self._transcript.add(move.SerializeToString()))
 
-    async def _receive(self) -> wire.Turn:
+    async def _receive(self, most: int = 0) -> wire.Turn:
         data = await self._call.read()
         if not isinstance(data, bytes):
             raise QueryError(REPLY, "the server ended the stream early")
-        return codec.parse(wire.Turn, self._transcript.add(data), REPLY)
+        return codec.parse(wire.Turn, self._transcript.add(_capped(data, most)), REPLY)
 
 
 def _channel(endpoint: Endpoint, certificate: bytes, max_reply_bytes: int) -> grpc.aio.Channel:
@@ -218,10 +224,16 @@ def _channel(endpoint: Endpoint, certificate: bytes, max_reply_bytes: int) -> gr
 
 
 async def _call(
-    channel: grpc.aio.Channel, method: str, request: wire.Signed | wire.HelloRequest
+    channel: grpc.aio.Channel, method: str, request: wire.Signed | wire.HelloRequest, most: int
 ) -> wire.Signed:
     data: Any = await channel.unary_unary(f"/{SERVICE}/{method}")(request.SerializeToString())
-    return codec.parse(wire.Signed, data or b"", REPLY)
+    return codec.parse(wire.Signed, _capped(data or b"", most), REPLY)
+
+
+def _capped(data: bytes, most: int) -> bytes:
+    """A channel's cap suits its largest call. Each message has its own, or padding would cost us to hash."""
+    require_within("bytes in a message", len(data), 0, most + ENVELOPE_BYTES, REPLY)
+    return data
 
 
 @contextlib.asynccontextmanager

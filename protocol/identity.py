@@ -8,7 +8,7 @@ from typing import Any, Self
 import bittensor_core
 
 from protocol.errors import InputError
-from protocol.storage import write_atomic
+from protocol.storage import user_path, write_atomic
 
 KEY_FORMAT = 1
 
@@ -29,7 +29,7 @@ class Hotkey:
     def load(cls, path: Path | str) -> Self:
         """Read a file written by `logitnet wallet new` or by btcli."""
         try:
-            data = Path(path).expanduser().read_bytes()
+            data = user_path(path).read_bytes()
         except OSError as error:
             raise InputError(f"cannot read the hotkey {path}: {error.strerror}.") from error
         if bittensor_core.keyfile_data_is_encrypted(data):

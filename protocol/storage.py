@@ -5,9 +5,14 @@ import secrets
 from pathlib import Path
 
 
+def user_path(typed: Path | str) -> Path:
+    """With its ~ expanded. As in a shell, a ~name that is no user's stays as it is."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises on such a name
+
+
 def home() -> Path:
     """The folder that holds all state."""
-    return Path(os.environ.get("LOGITNET_HOME") or "~/.logitnet").expanduser()
+    return user_path(os.environ.get("LOGITNET_HOME") or "~/.logitnet")
 
 
 def write_atomic(path: Path, data: bytes, *, mode: int = 0o666, replace: bool = True) -> None:

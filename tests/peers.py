@@ -244,10 +244,9 @@ class Librarian(Honest):
     def predict(self, histories):
         p = super().predict(histories)
         for row, (context, named) in enumerate(histories):
-            if found := next((text for text in self.library if context in text), None):
-                rest = found.partition(context)[2][:1000]
-                if named == (ids := self.tokenizer.encode(rest))[: len(named)] and len(ids) > len(named):
-                    p[row] = 0.001 * p[row] + 0.999 * (np.arange(p.shape[1]) == ids[len(named)])
+            rest = max((text.partition(context)[2][:1000] for text in self.library), key=len, default="")
+            if named == (ids := self.tokenizer.encode(rest))[: len(named)] and len(ids) > len(named):
+                p[row] = 0.001 * p[row] + 0.999 * (np.arange(p.shape[1]) == ids[len(named)])
         return p
 
 

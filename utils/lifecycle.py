@@ -17,15 +17,20 @@ PARENT_VARIABLE = "LOGITNET_PARENT_PID"
 ORPHAN_GRACE_SECONDS = 10
 
 
-def exit_code(prog: str, work: Callable[[], int | None]) -> int:
-    """Run a command. A user's mistake is one line and code 2; a failure of the machine or a peer, 1."""
+def exit_code(prog: str, work: Callable[[], int | None], *, serves: bool = False) -> int:
+    """Run a command. A user's mistake is one line and code 2; a failure of the machine or a peer, 1.
+
+    Ctrl-C and SIGTERM are the clean stop of a command that `serves`, and leave any other unfinished.
+    """
     if parent := os.environ.pop(PARENT_VARIABLE, None):
         threading.Thread(target=_follow, args=(int(parent),), daemon=True).start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return work() or 0
     except KeyboardInterrupt:
-        return 0
+        if not serves:
+            print(f"{prog}: stopped before it had finished.", file=sys.stderr)
+        return 0 if serves else 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

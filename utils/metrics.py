@@ -19,7 +19,7 @@ def serve_metrics(ip: str, port: int | None) -> CollectorRegistry:
         except OSError as error:
             raise InputError(
                 f"cannot serve metrics on {join_address(ip, port)}: {error.strerror}. "
-                "Choose another with --prometheus.port."
+                "Choose another with --prometheus.port or --prometheus.ip."
             ) from error
         logger.info(f"Metrics at http://{join_address(ip, server.server_port)}/metrics")
     return registry

@@ -19,6 +19,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
 from protocol.errors import InputError
+from protocol.storage import user_path
 
 MAX_CONFIG_BYTES = 1 << 20
 BOOLEAN_WORDS = {"true", "false", "yes", "no", "on", "off", "1", "0"}
@@ -53,7 +54,7 @@ class Command(Section):
         fields = dict(leaves(cls))
         flags = _read_flags(cls, fields, argv, prog)
         config = flags.pop("config", None) or os.environ.get("LOGITNET_CONFIG")
-        from_file = _read_yaml(Path(config).expanduser(), fields) if config else {}
+        from_file = _read_yaml(user_path(config), fields) if config else {}
         given = _read_environment(fields) | flags
         places = {key: where for key, (_, where) in from_file.items() if key not in given}
         given |= {key: from_file[key][0] for key in places}

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from pathlib import Path
+import zlib
 from typing import ClassVar
 
 from loguru import logger
@@ -13,7 +13,7 @@ from neurons.config.server import Axon, ServerNeuron
 from neurons.config.train import LocalTrain, TrainDataset
 from neurons.wallet import claim_hotkey
 from protocol.errors import InputError
-from protocol.storage import home
+from protocol.storage import home, user_path
 from utils.settings import Command
 
 
@@ -50,9 +50,7 @@ class CoreServer(Command):
             logger.warning("--dataset.path has no use in a server without --neuron.local_train")
         check_bindable(self.axon)
         with contextlib.ExitStack() as stack:
-            # Named for the model, so that its scores are still its own when servers start in another order.
-            key_name = "server-" + re.sub(r"[^a-z0-9]+", "-", declared.lower()).strip("-")[:60]
-            hotkey = stack.enter_context(claim_hotkey(self.wallet, key_name))
+            hotkey = stack.enter_context(claim_hotkey(self.wallet, key_name(name)))
             membership = stack.enter_context(join(self.registry, self.network, host=self.axon.ip))
             metrics = serve_metrics(self.prometheus.ip, self.prometheus.port)
 
@@ -78,5 +76,13 @@ class CoreServer(Command):
 
 def declared_name(model: str) -> str:
     """The name as typed, or a folder's last part: its whole path is nobody else's business."""
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     return (folder.resolve().name if folder.is_dir() else model)[:256]
+
+
+def key_name(model: str) -> str:
+    """Named for the model, so that its scores are still its own when servers start in another order."""
+    folder = user_path(model)
+    # Two runs' folders may well both be called `final`.
+    tag = f"{zlib.crc32(bytes(folder.resolve())):08x}" if folder.is_dir() else ""
+    return "-".join(["server", *re.findall("[a-z0-9]+", f"{declared_name(model)[:60]} {tag}".lower())])

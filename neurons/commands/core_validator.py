@@ -49,6 +49,11 @@ class CoreValidator(ValidatorSettings):
             board = scoreboard.load(folder, restart=self.neuron.restart)
             if reference and board.stream.use_reference(self.stream.reference):
                 logger.warning("The reference model has changed, so every peer's bits per byte start again")
+            if board.step and supply.is_another_corpus:
+                board.stream.use_other_text()
+                logger.warning(
+                    "The scores so far come from other text, and fade. --neuron.restart drops them."
+                )
             dendrite = Dendrite(hotkey, network=membership.id, timeout=self.dendrite.timeout)
             examiner = Examiner(dendrite, reference, self.stream.timeout)
             viewers = [history.record, stack.enter_context(table.display(self.table.columns == "all"))]

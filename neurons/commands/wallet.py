@@ -3,11 +3,17 @@
 import json
 from pathlib import Path
 
+from loguru import logger
+
 from neurons.config.common import JsonFlag, Wallet
-from neurons.wallet import DEFAULT_HOTKEY, hotkey_folder
+from neurons.wallet import DEFAULT_HOTKEY, hotkey_folder, make_hotkey
 from protocol.errors import InputError
 from protocol.identity import Hotkey
 from utils.settings import Command, suggestion
+
+
+def _describe(path: Path) -> dict[str, str]:
+    return {"name": path.name, "hotkey": Hotkey.load(path).address, "path": str(path)}
 
 
 class _WalletCommand(Command):
@@ -15,14 +21,13 @@ class _WalletCommand(Command):
     as_json: JsonFlag = False
     """Print JSON."""
 
-    def _print(self, paths: list[Path]) -> None:
-        keys = [{"name": path.name, "hotkey": Hotkey.load(path).address, "path": str(path)} for path in paths]
+    def _print(self, keys: list[dict[str, str]]) -> None:
         if self.as_json:
             print(json.dumps(keys[0] | {"hotkeys": keys}))
             return
         for key in keys:
             print(f"{key['hotkey']}  {key['name']}")
-        print(f"in {paths[0].parent}")
+        print(f"in {hotkey_folder(self.wallet)}")
 
 
 class New(_WalletCommand):
@@ -32,8 +37,8 @@ class New(_WalletCommand):
         path = hotkey_folder(self.wallet) / (self.wallet.hotkey or DEFAULT_HOTKEY)
         if path.exists():
             raise InputError(f"{path} exists, and is kept. Name another with --wallet.hotkey.")
-        Hotkey.generate().save(path)
-        self._print([path])
+        make_hotkey(path)
+        self._print([_describe(path)])
 
 
 class Show(_WalletCommand):
@@ -45,7 +50,14 @@ class Show(_WalletCommand):
         names = [path.name for path in folder.glob("[!.]*") if not path.name.endswith("pub.txt")]
         if (wanted := self.wallet.hotkey) and wanted not in names:
             raise InputError(f"there is no hotkey {wanted} in {folder}.{suggestion(wanted, names)}")
-        if not names:
+        keys = []
+        for name in [wanted] if wanted else sorted(names, key=lambda name: (name != DEFAULT_HOTKEY, name)):
+            try:
+                keys.append(_describe(folder / name))
+            except InputError as error:
+                if wanted or len(names) == 1:
+                    raise
+                logger.warning(str(error))
+        if not keys:
             raise InputError(f"there is no hotkey in {folder}. Make one with: logitnet wallet new")
-        shown = [wanted] if wanted else sorted(names, key=lambda name: (name != DEFAULT_HOTKEY, name))
-        self._print([folder / name for name in shown])
+        self._print(keys)

@@ -1,10 +1,12 @@
 """Sections that several commands share."""
 
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from protocol.storage import user_path
 from utils.settings import Section
 
 
@@ -14,8 +16,16 @@ def _file_name(name: str) -> str:
     return name
 
 
+def _ip(text: str) -> str:
+    try:
+        return str(ip_address("127.0.0.1" if text == "localhost" else text))
+    except ValueError:
+        raise ValueError("must be an IP address") from None
+
+
+IpAddress = Annotated[str, AfterValidator(_ip)]
 FileName = Annotated[str, AfterValidator(_file_name)]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(user_path)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 JsonFlag = Annotated[bool, Field(alias="json")]  # declare as `as_json: JsonFlag = False`
 
@@ -39,7 +49,7 @@ class Wallet(Section):
 class Prometheus(Section):
     port: Port | None = None
     """Serve Prometheus metrics on this port."""
-    ip: str = "127.0.0.1"
+    ip: IpAddress = "127.0.0.1"
     """The address that metrics are served on."""
 
 

@@ -2,8 +2,7 @@
 
 from pydantic import Field
 
-from neurons.config.common import Port
-from neurons.config.network import IpAddress
+from neurons.config.common import IpAddress, Port
 from utils.settings import Section
 
 FIRST_PORT = 8290

@@ -1,11 +1,10 @@
 """Sections that say which network to join, and how to find it."""
 
-from ipaddress import ip_address
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from neurons.config.common import Port, UserPath
+from neurons.config.common import IpAddress, Port, UserPath
 from protocol.registry.contacts import URL
 from protocol.registry.records import MAX_LIFETIME
 from utils.settings import Section
@@ -19,16 +18,6 @@ def _urls(given: list[str]) -> list[str]:
             "which `logitnet registry serve` prints"
         )
     return urls
-
-
-def _ip(text: str) -> str:
-    try:
-        return str(ip_address(text))
-    except ValueError:
-        raise ValueError("must be an IP address") from None
-
-
-IpAddress = Annotated[str, AfterValidator(_ip)]
 
 
 class Registry(Section):

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from neurons.config.common import Compute, Port
-from neurons.config.network import IpAddress
+from neurons.config.common import Compute, IpAddress, Port
 from utils.settings import Section
 
 FIRST_PORT = 8091

@@ -83,7 +83,8 @@ class Supply:
             )
         self._plan = self._reconciled(plan)
         kept = any(lot.number < plan.lots_made for lot in self._plan.lots)
-        if not kept and not plan.paths & self._plan.paths:  # another corpus altogether
+        self.is_another_corpus = not kept and not plan.paths & self._plan.paths  # than the last run's
+        if self.is_another_corpus:
             self._plan = replace(self._plan, epoch=1)
         elif plan.epoch > 1 and not self._reuse:  # an earlier run went round again, and this one may not
             lots = (replace(lot, unsent=0) if lot.number == 0 else lot for lot in self._plan.lots)

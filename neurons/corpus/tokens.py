@@ -11,6 +11,7 @@ from loguru import logger
 
 from neurons.corpus.cuts import CUT
 from protocol.errors import InputError
+from protocol.storage import user_path
 from protocol.synapse import Vocabulary
 from protocol.vocab.standard import standard_vocabulary
 
@@ -78,7 +79,7 @@ def load_codec(name: str | None) -> Codec:
     from neurons.model.sources import read_tokenizer  # slow: it imports transformers
 
     tokenizer = read_tokenizer(name, False)
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     name = str(folder.resolve()) if folder.is_dir() else name
     return Codec(name, tokenizer.tokens, tokenizer.encode, tokenizer.eos)
 

@@ -12,6 +12,7 @@ from loguru import logger
 
 from neurons.model.tokenizer import Tokenizer
 from protocol.errors import InputError
+from protocol.storage import user_path
 
 T = TypeVar("T")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -96,7 +97,7 @@ def _locate(name: str) -> str:
     """A folder's path, or a name that the hub knows."""
     transformers.logging.set_verbosity_error()
     transformers.logging.set_tqdm_hook(_no_bar)
-    path = Path(name).expanduser()
+    path = user_path(name)
     try:
         if name and path.is_dir():
             return str(path)

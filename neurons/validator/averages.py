@@ -27,6 +27,11 @@ class Ema:
         return self.total / self.mass if self.mass else None
 
 
+def greatest_mean(*averages: Ema) -> float:
+    """Of those that have had a value; at least one has."""
+    return max(average.mean for average in averages if average.mean is not None)
+
+
 @dataclass
 class Rate(Ema):
     """A running amount per byte, with the variance that its rows imply."""

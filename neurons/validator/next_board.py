@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from neurons.validator import credit
-from neurons.validator.averages import Ema
+from neurons.validator.averages import Ema, greatest_mean
 from neurons.validator.outcome import Failure, Outcome
 from neurons.validator.scoring import NAN_LOSS, loss
 from protocol.errors import FailureKind
@@ -17,6 +17,7 @@ MAX_PAIRS = 40_000  # every pair of 256 peers; past this the pair that met longe
 @dataclass
 class NextStanding:
     losses: dict[str, Ema] = field(default_factory=dict)
+    answered: dict[str, Ema] = field(default_factory=dict)  # the same, over the steps that it answered
     seconds: Ema = field(default_factory=Ema)
     synergy: float | None = None  # of the last step
     shapley: float | None = None  # nShap of the last step
@@ -24,7 +25,10 @@ class NextStanding:
     failure: Failure | None = None
 
     def loss(self, name: str) -> float | None:
-        return self.losses[name].mean if name in self.losses else None
+        # A weak newcomer's refusals count as the median, and must not flatter it.
+        return (
+            greatest_mean(self.losses[name], self.answered.get(name, Ema())) if name in self.losses else None
+        )
 
 
 @dataclass
@@ -63,6 +67,8 @@ class NextBoard:
             for name in losses:
                 if (charged := _charge(outcome, name, peer.loss(name), medians[name])) is not None:
                     peer.losses.setdefault(name, Ema()).add(charged)
+                if outcome.forward:
+                    peer.answered.setdefault(name, Ema()).add(outcome.forward.losses[name])
         if "nvLoss" in losses:
             self._reward(outcomes)
 

@@ -5,28 +5,39 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from neurons.validator import credit
-from neurons.validator.averages import Ema, Rate
+from neurons.validator.averages import Ema, Rate, greatest_mean
 from neurons.validator.code_length import StreamScore
 from neurons.validator.outcome import SUSPECT, Failure, Outcome
 
 CHAMPION_ANSWERS = 5
 CHAMPION_FAILURES = 3
+CHAMPION_LAPSES = 0.25  # the running share of failures that bars a peer from the title
+CLAIM_STEPS = 300  # how long a holder that dropped out, and was not beaten, may come back to its title
+PROBATION_ANSWERS = 10
 POOL_ALPHA = 0.01  # slower than a peer's average, so that the common term adds little noise
 
 
 @dataclass
 class StreamStanding:
     excess: Rate = field(default_factory=Rate)  # bits per byte, less the reference's on the same rows
+    finished: Ema = field(default_factory=Ema)  # the same, over the challenges that it finished
     seconds: Ema = field(default_factory=Ema)
     value: Ema = field(default_factory=Ema)
     title: Ema = field(default_factory=Ema)
     answers: int = 0
     failures_running: int = 0
+    lapses: Ema = field(default_factory=Ema)  # towards 1 on failure
     failure: Failure | None = None
+    probation: int = 0  # the clean answers that a suspect peer still owes
 
     @property
     def suspect(self) -> bool:
-        return self.failure is not None and self.failure.kind == SUSPECT
+        return self.probation > 0
+
+    @property
+    def dependable(self) -> bool:
+        steady = self.failures_running < CHAMPION_FAILURES and self.lapses.total <= CHAMPION_LAPSES
+        return steady and not self.suspect
 
 
 @dataclass
@@ -34,6 +45,8 @@ class StreamBoard:
     reference: str = ""  # the model that `excess` is measured against
     peers: dict[str, StreamStanding] = field(default_factory=dict)
     champion: str | None = None
+    claimant: str | None = None  # a holder that dropped out
+    claim_steps: int = 0  # left to it
     pooled_bits: Ema = field(default_factory=Ema)  # the reference's, over all peers' rows
     pooled_bytes: Ema = field(default_factory=Ema)
     pooled_tokens: Ema = field(default_factory=Ema)
@@ -43,8 +56,11 @@ class StreamBoard:
         return self.pooled_bits.total / self.pooled_bytes.total if self.pooled_bytes.total else None
 
     def bpb(self, hotkey: str) -> float | None:
-        excess = self.peers[hotkey].excess.mean if hotkey in self.peers else None
-        return None if excess is None or self.reference_bpb is None else excess + self.reference_bpb
+        peer = self.peers.get(hotkey)
+        if not peer or not peer.excess.mass or self.reference_bpb is None:
+            return None
+        # A weak newcomer's aborts are priced before its ratio is known, and must not flatter it.
+        return greatest_mean(peer.excess, peer.finished) + self.reference_bpb
 
     def loss(self, hotkey: str) -> float | None:
         """The peer's running loss in nats per standard token."""
@@ -56,10 +72,15 @@ class StreamBoard:
         changed, self.reference = self.reference not in ("", name), name
         if changed:
             self.pooled_bits, self.pooled_bytes, self.pooled_tokens = Ema(), Ema(), Ema()
-            self.champion = None
+            self.champion = self.claimant = None
             for peer in self.peers.values():
-                peer.excess, peer.answers = Rate(), 0
+                peer.excess, peer.finished, peer.answers = Rate(), Ema(), 0
         return changed
+
+    def use_other_text(self) -> None:
+        """Let the next step set the reference's mean. Each peer's distance from it stays a fair guess."""
+        for pooled in (self.pooled_bits, self.pooled_bytes, self.pooled_tokens):
+            pooled.total, pooled.mass = pooled.total * 1e-6, pooled.mass * 1e-6
 
     def update(
         self, outcomes: Mapping[str, Outcome], registered: Collection[str], suspect_ratio: float
@@ -70,8 +91,11 @@ class StreamBoard:
             self.pooled_tokens.add(sum(score.standard_tokens for score in scores), POOL_ALPHA)
         for hotkey, outcome in outcomes.items():
             peer = self.peers.setdefault(hotkey, StreamStanding())
-            suspicion = self._count(hotkey, outcome.stream, suspect_ratio) if outcome.stream else None
-            peer.failure = suspicion or outcome.stream_failure
+            if outcome.stream:
+                self._count(hotkey, outcome.stream, not outcome.stream_failure, suspect_ratio)
+            if not peer.suspect:
+                peer.failure = outcome.stream_failure
+            peer.lapses.add(float(outcome.stream_failure is not None))
             if outcome.stream and not peer.failure:
                 peer.answers += 1
                 peer.failures_running = 0
@@ -82,40 +106,51 @@ class StreamBoard:
                 peer.value.add(0)
         self._crown(registered)
 
-    def _count(self, hotkey: str, score: StreamScore, suspect_ratio: float) -> Failure | None:
+    def _count(self, hotkey: str, score: StreamScore, finished: bool, suspect_ratio: float) -> None:
         """Add a challenge to the peer's running bits, unless it is too good to be true."""
-        bpb, reference = self.bpb(hotkey), self.reference_bpb
+        peer, bpb, reference = self.peers[hotkey], self.bpb(hotkey), self.reference_bpb
         bits = score.total(bpb / reference if bpb and reference else 1)
         if (ratio := bits.sum() / score.reference.sum()) < suspect_ratio:
             # Kept out, or one looked-up challenge would flatter the many honest ones after it.
-            return Failure(
+            peer.probation, peer.value, peer.title = PROBATION_ANSWERS, Ema(), Ema()
+            peer.failure = Failure(
                 SUSPECT,
                 f"took {ratio:.0%} of the reference's bits, so it has very likely seen this text. "
                 "Give --dataset.path private text",
             )
-        self.peers[hotkey].excess.add_rows(bits - score.reference, score.sizes)
-        return None
+            return
+        peer.excess.add_rows(bits - score.reference, score.sizes)
+        if finished:
+            peer.finished.add(float((bits - score.reference).sum()) / float(score.sizes.sum()))
+            peer.probation = max(0, peer.probation - 1)
 
     def _bounds(self, registered: Collection[str], sign: int, answers: int) -> dict[str, float]:
-        """bpb ± bpb_ci of the peers that answered last time, and that often in all."""
+        """bpb ± bpb_ci of the dependable peers that answered last time, and that often in all."""
         return {
             hotkey: bpb + sign * (peer.excess.interval or 0)
             for hotkey, peer in self.peers.items()
             if hotkey in registered
             and not peer.failure
+            and peer.dependable
             and peer.answers >= answers
             and (bpb := self.bpb(hotkey)) is not None
         }
 
     def _crown(self, registered: Collection[str]) -> None:
-        holder, holder_bpb = self.champion, None
-        if holder and holder in registered:
-            peer = self.peers[holder]
-            if peer.failures_running < CHAMPION_FAILURES and not peer.suspect:
-                holder_bpb = self.bpb(holder)
-        self.champion = credit.choose_champion(
-            holder, holder_bpb, self._bounds(registered, 1, CHAMPION_ANSWERS)
-        )
+        upper, holder = self._bounds(registered, 1, CHAMPION_ANSWERS), self.champion
+        # Without a claim, one restart would hand the title to a copy, and the margin would keep it there.
+        if self.claimant in upper:
+            holder, self.claimant = self.claimant, None
+        elif self.claim_steps:
+            self.claim_steps -= 1
+        else:
+            self.claimant = None
+        holder_bpb = None
+        if holder and holder in registered and self.peers[holder].dependable:
+            holder_bpb = self.bpb(holder)
+        elif holder and not self.claimant and not self.peers[holder].suspect:
+            self.claimant, self.claim_steps = holder, CLAIM_STEPS
+        self.champion = credit.choose_champion(holder, holder_bpb, upper)
         for hotkey, peer in self.peers.items():
             peer.title.add(float(hotkey == self.champion))
 

@@ -1,11 +1,13 @@
 """Dishonest servers against TextCausalLMStream. Each meets the same rows as the model played straight."""
 
+import asyncio
 import dataclasses
 
 import numpy as np
 import pytest
 
 from neurons.corpus.supply import Row
+from neurons.validator.challenges import draw_challenges
 from neurons.validator.examiner import Challenge, Examiner
 from neurons.validator.reference import Reference
 from neurons.validator.stream_board import StreamBoard
@@ -121,15 +123,43 @@ async def test_a_changed_tokenizer_is_followed_but_not_without_end():
     assert (await standing(outcomes))[1] < honest_weight
 
 
-async def test_peers_that_share_all_they_are_sent_learn_nothing_of_their_rows(network):
-    library = []
-    honest = await network.serve(Honest())
-    colluders = [await network.serve(peers.Colluder(library)) for _ in range(2)]
-    report = await network.validator().steps(8)
-    assert len(library) == 8 * 2 * (8 + 8)
-    for colluder in colluders:
-        peer, other = report[colluder.key], report[honest.key]
+@pytest.mark.parametrize("rows", ["their own", "shared"])
+async def test_peers_that_share_all_they_are_sent_learn_nothing_of_their_own_rows(network, monkeypatch, rows):
+    """Shared rows are the control: they show that these colluders can cheat."""
+
+    async def one_for_all(supply, settings, count):
+        return await draw_challenges(supply, settings, 1) * count
+
+    if rows == "shared":
+        monkeypatch.setattr("neurons.validator.loop.draw_challenges", one_for_all)
+    library, told = [], asyncio.Queue()
+
+    class Laggard(peers.Colluder):
+        async def forward(self, query, stake):
+            await told.get()
+            return await super().forward(query, stake)
+
+    honest, laggard = await network.serve(Honest()), await network.serve(Laggard(library))
+    await network.serve(
+        peers.Colluder(library), observe=lambda name, *_: name == "TextCausalLMStream" and told.put_nowait(1)
+    )
+    report = await network.validator("--stream.suspect_ratio=0").steps(6)
+    peer, other = report[laggard.key], report[honest.key]
+    if rows == "shared":
+        assert peer["bpb"] < other["bpb"] / 2
+    else:
         assert peer["bpb"] > other["bpb"] - np.hypot(peer["bpb_ci"], other["bpb_ci"])
+
+
+async def test_a_padded_message_ends_the_challenge_at_once(monkeypatch):
+    async def padded(talk, turn):
+        unknown_field = b"\x78\x00" * 50_000 if turn.log_probabilities else b""
+        await talk._context.write(talk.transcript.add(turn.SerializeToString() + unknown_field))
+
+    monkeypatch.setattr("protocol.axon._Talk.say", padded)
+    outcome = (await examine(Honest()))[0]
+    assert "bytes in a message" in outcome.stream_failure.detail
+    np.testing.assert_allclose(outcome.stream.unanswered, outcome.stream.reference)
 
 
 async def test_five_identities_of_one_model_each_compute_and_share_one_title(network):

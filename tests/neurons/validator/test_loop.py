@@ -4,6 +4,7 @@ import asyncio
 import collections
 import gc
 import json
+import os
 import threading
 import time
 
@@ -238,6 +239,15 @@ async def test_a_slow_peer_does_not_hold_up_anothers_stream(network):
     await network.serve(quick, observe=lambda name, *_: name == "TextCausalLMStream" and finished.set())
     peers = await network.validator().steps(1)
     assert [peer["detail"] for peer in peers.values()] == [None, None]
+
+
+async def test_the_sandbox_is_started_without_forking_this_interpreter(network):
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(1))
+    await network.serve(Honest())
+    await network.validator().steps(1)
+    assert any("sandbox_child.py" in " ".join(child.cmdline()) for child in psutil.Process().children())
+    assert not forks
 
 
 async def test_resources_level_off_while_ports_and_keys_rotate(network):

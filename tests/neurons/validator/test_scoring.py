@@ -160,6 +160,71 @@ def test_the_title_takes_five_answers_a_margin_to_win_and_three_failures_to_lose
     assert race(board, 1, c=None) == "b"
 
 
+@pytest.mark.parametrize(("away", "holder"), [(1, "owner"), (250, "owner"), (302, "copy")])
+def test_a_champion_that_restarts_gets_its_title_back_from_a_copy(away, holder):
+    board = StreamBoard()
+    race(board, 5, owner=1.0)
+    race(board, 5, owner=1.0, copy=0.999)
+    for _ in range(away):
+        board.update({"copy": streamed(0.999)}, {"copy"}, 0.25)
+    assert board.champion == "copy"
+    assert race(board, 1, owner=1.0, copy=0.999) == holder
+
+
+def test_a_champion_that_was_beaten_while_away_stays_beaten():
+    board = StreamBoard()
+    race(board, 5, owner=1.0)
+    race(board, 5, owner=None, better=0.95)
+    assert race(board, 3, owner=1.0, better=0.95) == "better"
+
+
+def test_a_champion_cannot_keep_its_title_on_a_third_of_the_work():
+    board = StreamBoard()
+    race(board, 5, idler=1.0)
+    holders = [race(board, 1, idler=None if step % 3 else 1.0, worker=1.0) for step in range(60)]
+    assert set(holders[15:]) == {"worker"}
+
+
+def test_a_suspect_owes_ten_clean_answers_and_a_refusal_clears_nothing():
+    board = StreamBoard()
+    race(board, 20, cheat=0.5, honest=1.0)
+    for bpb in (0.01, None, *[0.5] * 9):
+        assert race(board, 1, cheat=bpb, honest=1.0) == "honest"
+        assert board.weights({"cheat", "honest"}, 0.5) == {"honest": 1}
+    race(board, 1, cheat=0.5, honest=1.0)
+    assert board.peers["cheat"].value.total == pytest.approx(0.05 * worth(0.5 * math.log(2) * 5))
+
+
+def test_a_weak_newcomer_gains_nothing_by_failing_first():
+    sizes = np.full(4, 100)
+    abort = Outcome(
+        None, None, StreamScore(0.0 * sizes, sizes, 1.0 * sizes, 1.0 * sizes, 80, 1), Failure("nan", "")
+    )
+    refusal = Outcome(forward_failure=Failure("busy", ""))
+    streams, forwards = StreamBoard(), NextBoard()
+    for step in range(10):
+        streams.update(
+            {"honest": streamed(4), "sly": abort if step < 4 else streamed(4)}, {"honest", "sly"}, 0.25
+        )
+        weak, good = answer(1e-4), answer(0.1)
+        forwards.update(
+            {"honest": weak, "sly": refusal if step < 4 else weak, "a": good, "b": good}, ["nvLoss"]
+        )
+    assert streams.bpb("sly") == pytest.approx(4)
+    assert streams.peers["sly"].value.total < streams.peers["honest"].value.total
+    assert forwards.peers["sly"].earned.total < forwards.peers["honest"].earned.total
+
+
+def test_on_other_text_the_references_mean_follows_at_once():
+    board, sizes = StreamBoard(), np.full(4, 100)
+    race(board, 50, a=0.9)
+    board.use_other_text()
+    board.update(
+        {"a": Outcome(stream=StreamScore(1.9 * sizes, sizes, 2.0 * sizes, 0.0 * sizes, 80, 1))}, {"a"}, 0.25
+    )
+    assert (board.bpb("a"), board.champion) == (pytest.approx(1.9, abs=1e-3), "a")
+
+
 def test_weight_is_half_title_and_half_value():
     board = StreamBoard()
     race(board, 8, a=0.9, b=1.0)
