@@ -65,7 +65,8 @@ class Eval(Command):
         from neurons.corpus.sources import find_sources
         from neurons.training.questions import read_questions
 
-        files = [source.path for source in find_sources([path]).sources]
+        # A folder of questions may have a README.
+        files = [each.path for each in find_sources([path]).sources if each.named or each.kind != "text"]
         questions = [question for file in files for question in read_questions(file, self.dataset.encoding)]
         if not questions:
             raise InputError(f"{path} holds no questions.")

@@ -86,10 +86,9 @@ class Train(Learning):
 
     @model_validator(mode="after")
     def _something_to_validate_on(self) -> Self:
-        if self.validation_every and not (self.validation_split or self.validation_path):
-            raise ValueError(
-                "--train.validation_every needs --train.validation_split or --train.validation_path"
-            )
+        for name in ("validation_every", "validation_rows"):
+            if getattr(self, name) and not (self.validation_split or self.validation_path):
+                raise ValueError(f"--train.{name} needs --train.validation_split or --train.validation_path")
         return self
 
 

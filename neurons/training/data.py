@@ -44,6 +44,8 @@ class Text:
         if settings.validation_path:
             elsewhere = dataset.model_copy(update={"path": [settings.validation_path]})
             self._validation = Documents(elsewhere, allow_empty=allow_empty)
+            if not allow_empty and not any(map(has_target, self._validation)):
+                raise InputError("no document in --train.validation_path has a response to predict.")
         keys = map(_key, _usable(self._documents))
         first = next(keys, None)
         if first is None and not allow_empty:

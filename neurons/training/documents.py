@@ -8,6 +8,7 @@ from neurons.corpus.corpus import open_corpus
 from neurons.corpus.document import Document
 from neurons.corpus.sources import find_sources
 from neurons.model.tokenizer import Tokenizer
+from neurons.training.output import is_output
 from neurons.training.questions import holds_questions, read_questions
 
 
@@ -15,11 +16,13 @@ class Documents:
     """Can be read any number of times. Questions come last, each as a prompt with its right answer."""
 
     def __init__(self, settings: Dataset, *, allow_empty: bool = False) -> None:
-        paths = [source.path for source in find_sources(settings.path).sources]
+        found = [source.path for source in find_sources(settings.path).sources]
+        # `--dataset.path . --output out` must read the same text when it resumes.
+        paths = [path for path in found if path in settings.path or not is_output(path.parent)] or found
         quizzes = [path for path in paths if not settings.field and holds_questions(path, settings.encoding)]
         questions = [question for path in quizzes for question in read_questions(path, settings.encoding)]
         self._answers = [question.answered(question.answer) for question in questions]
-        if quizzes:
+        if quizzes or paths != found:
             settings = settings.model_copy(update={"path": [path for path in paths if path not in quizzes]})
         only_questions = quizzes and not settings.path
         self._corpus = (

@@ -64,6 +64,10 @@ class Output:
                 checkpoints.publish(path, self.folder / path.relative_to(draft))
 
 
+def is_output(folder: Path) -> bool:
+    return (folder / LOG).is_file() and any((folder / name).exists() for name in (CHECKPOINTS, "config.json"))
+
+
 @contextmanager
 def claim(folder: Path) -> Iterator[Output]:
     """A folder that is new, empty or an earlier run's, and that no other process is training in."""

@@ -75,8 +75,9 @@ def _question(draft: _Draft, readings: Sequence[str], subject: str) -> Question:
     settled |= readings != READINGS and not isinstance(_field(record, *ANSWER), str)
     if len(set(answers)) > 1 and not settled:
         raise record.error("the answer is one choice's text and another's index. Give its letter.")
-    named = next((_field(record, name) for name in SUBJECT if record.fields.get(name)), "")
-    return Question(str(named).strip() or subject, draft.text, draft.choices, answers[0])
+    if name := next((name for name in SUBJECT if str(record.fields.get(name) or "").strip()), None):
+        subject = _text(record, f"the {name}", _field(record, name))
+    return Question(subject, draft.text, draft.choices, answers[0])
 
 
 def _field(record: Record, *names: str) -> Any:

@@ -105,6 +105,7 @@ class Run:
                     self._after_step(event, pace)
                 elif isinstance(event, Round):
                     self._after_round(event)
+                    pace = pace if event.round else Pace(0, trainer.plan.steps)  # validating is not a step
                 if stop.is_set():
                     self._save(trainer.progress.step)
                     return False

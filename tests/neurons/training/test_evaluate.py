@@ -68,8 +68,9 @@ def test_training_on_questions_raises_accuracy_which_is_shown_by_subject(model, 
     ]
     for question in questions:
         question["choices"][question["answer"]] = "yes"
-    path = write_records(tmp_path / "q.jsonl", questions)
-    train(model, path, tmp_path / "out", steps=20)
+    (path := tmp_path / "quiz").mkdir()
+    (path / "README.md").write_text("Four questions.")
+    train(model, write_records(path / "q.jsonl", questions), tmp_path / "out", steps=20)
     before, result = (report("eval", name, "--mcq", path) for name in (model, tmp_path / "out"))
     assert (before["accuracy"], result["accuracy"]) == (0, 1)
     assert (result["baseline"], result["repeats"]) == (0.5, 2)

@@ -28,6 +28,17 @@ def test_common_layouts_give_the_same_question(tmp_path, name, content):
     assert read_questions(tmp_path / name, None) == [SKY]
 
 
+def test_a_subject_is_the_same_however_its_accents_are_stored_and_is_else_the_files_name(tmp_path):
+    good = {"question": "Sky?", "choices": ["red", "blue"], "answer": "B"}
+    records = [
+        good | {"subject": "\xe9t\xe9"},
+        good | {"category": "e\u0301te\u0301"},
+        good | {"subject": " "},
+    ]
+    questions = read_questions(write_records(tmp_path / "weather.jsonl", records), None)
+    assert [question.subject for question in questions] == ["\xe9t\xe9", "\xe9t\xe9", "weather"]
+
+
 @pytest.mark.parametrize(
     ("answers", "expected"),
     [

@@ -7,7 +7,16 @@ from safetensors.torch import save_file
 
 from neurons.training import checkpoints, loop
 from neurons.training.output import claim
-from tests.learners import background, logitnet, read_log, read_weights, train, train_line, write_text
+from tests.learners import (
+    background,
+    logitnet,
+    read_log,
+    read_weights,
+    train,
+    train_line,
+    write_records,
+    write_text,
+)
 from tests.support import shared
 
 
@@ -119,6 +128,7 @@ def test_an_output_that_holds_other_things_or_is_in_use_is_refused(model, text, 
         ("some text", {"epochs": 1, "steps": 1}, "--train.epochs or --train.steps, not both"),
         ("some text", {"validation_split": 0.1, "validation_path": "x"}, "validation_path, not both"),
         ("some text", {"validation_every": 1}, "needs --train.validation_split"),
+        ("some text", {"validation_rows": 1}, "needs --train.validation_split"),
         ("some text", {"validation_split": 1}, "less than 1"),
         ("some text", {"validation_path": "absent.txt"}, "absent.txt"),
         ("some text", {"goldfish_k": 3}, "without --train.goldfish"),
@@ -130,6 +140,16 @@ def test_a_mistake_is_one_line_and_leaves_no_output(model, tmp_path, content, se
     (tmp_path / "t.txt").write_text(content)
     assert message in refusal(model, tmp_path / "t.txt", tmp_path / "out", **settings)
     assert not (tmp_path / "out").exists()
+
+
+def test_held_out_text_with_nothing_to_predict_is_refused(model, text, tmp_path):
+    held = write_records(tmp_path / "held.jsonl", [{"prompt": "two words", "response": ""}])
+    assert "--train.validation_path has a" in refusal(model, text, tmp_path / "out", validation_path=held)
+
+
+def test_a_runs_own_files_are_never_taken_for_its_text(model, text, tmp_path):
+    train(model, tmp_path, tmp_path / "out", steps=2)
+    assert train(model, tmp_path, tmp_path / "out", steps=4)["steps"] == 4
 
 
 def test_validating_on_training_text_gets_a_warning(model, text, tmp_path):
