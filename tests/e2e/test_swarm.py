@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 import pytest
 
+from protocol import Hotkey
 from protocol.charter import Charter
 from protocol.vocab.standard import standard_vocabulary
 from tests.e2e.machines import Loopbacks, Namespaces, has_namespaces
@@ -34,6 +35,16 @@ RULES = {
     "v0": ["--neuron.rule=next", "--neuron.synapses=next"],
     "v1": ["--neuron.rule=stream", "--neuron.synapses=stream"],
 }
+CHEAT = """
+import sys, time
+from neurons.commands.peers import Peers
+from neurons.network import join
+from protocol import Hotkey
+flags = Peers.parse(sys.argv[2:])
+with join(flags.registry, flags.network) as membership:
+    membership.publish_weights(Hotkey.load("cheat"), {sys.argv[1]: 1}, b"")
+    time.sleep(600)
+"""
 
 
 @pytest.fixture
@@ -70,11 +81,11 @@ def start_server(swarm, name):
     return swarm.neuron(name, "core_server", *SERVER_FLAGS, *own)
 
 
-def agreed_incentives(swarm, names):
-    """The incentives, if all have the same to the bit and both validators' weights went into them."""
+def agreed_incentives(swarm, names, validators=2):
+    """The incentives, if all have the same to the bit and every validator's weights went into them."""
     graphs = [swarm.metagraph(name) for name in names]
     first, *rest = ({peer.model: peer.incentive for peer in graph.servers} for graph in graphs)
-    complete = len(first) == 3 and all(first.values()) and all(len(g.weights) == 2 for g in graphs)
+    complete = len(first) == 3 and all(first.values()) and all(len(g.weights) == validators for g in graphs)
     return first if complete and all(other == first for other in rest) else None
 
 
@@ -92,6 +103,21 @@ def check_that_a_capture_shows_plain_traffic(swarm):
     validator = swarm.start("control", "core_validator", *VALIDATOR_FLAGS, "--neuron.synapses=next,stream")
     wait_for(lambda: all(shows_secret(capture)))
     assert (validator.stop(), server.stop()) == (0, 0)
+
+
+def check_that_clipping_bounds_a_cheat(swarm, first, second):
+    """A third validator gets 30% of the stake, and gives everything to the worst server."""
+    cheat, worst = Hotkey.generate(), np.argmin(first + second)
+    cheat.save(swarm.root / "boot" / "cheat")
+    swarm.run("boot", "logitnet", "network", "stake", cheat.address, 300 / 7, *swarm.join)
+    swarm.neuron("boot", "python", "-c", CHEAT, swarm.report("v0")[SERVERS[worst]]["hotkey"])
+    found = wait_for(lambda: agreed_incentives(swarm, SERVERS, validators=3))[SERVERS[worst]]
+    # Any two hold over half of the stake, and none alone. So the worst server keeps at most its greater
+    # honest weight, and each other server keeps its lesser one, from the honest 70%.
+    most, others = np.maximum(first, second)[worst], np.delete(np.minimum(first, second), worst).sum()
+    assert found <= most / (most + 0.7 * others) + 1e-9
+    kept = 0.42 * first[worst] + 0.28 * second[worst] + 0.3 * most
+    assert found == pytest.approx(kept / (kept + 0.7 * others))
 
 
 @pytest.mark.timeout(600)
@@ -150,6 +176,7 @@ def test_machines_that_share_no_file_rank_agree_and_ride_out_failures(swarm):
     for name in ("boot", *VALIDATORS):  # each finds the network through the peers that it remembers
         peers = json.loads(swarm.run(name, "logitnet", "peers", "--json", *swarm.join))["peers"]
         assert {peer["model"]: peer["incentive"] for peer in peers if peer["model"]} == expected
+    check_that_clipping_bounds_a_cheat(swarm, first, second)
 
     if isolated:
         assert capture.read_bytes().count(b"\x17\x03\x03") > 1_000  # TLS records: the challenges passed here
