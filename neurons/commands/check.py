@@ -68,7 +68,7 @@ class Check(Command):
         from neurons.diagnosis.trial import draw_challenge
         from protocol.charter import Charter
 
-        settings = CoreValidator.model_construct(  # type: ignore[call-arg]
+        settings = CoreValidator.model_construct(
             neuron=validator.ValidatorNeuron(device=self.neuron.device),
             report=validator.Report(),
             nucleus=self.nucleus,

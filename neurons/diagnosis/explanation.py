@@ -12,7 +12,7 @@ from protocol.errors import InputError
 from protocol.identity import is_address
 from protocol.metagraph import Metagraph
 
-Report = Mapping[str, Any]
+Report = dict[str, Any]
 
 UNCLIPPED = 0.99  # a share of the weight that is too near the whole to speak of clipping
 LEAST_PREFIX = 4
@@ -105,7 +105,7 @@ def explain(
         share = metagraph.stake(key) / stake if key in metagraph.weights and stake else 0.0
         age = max(0.0, time.time() - times[key])
         if report := own.get(key):
-            entry = next((entry for entry in report["peers"] if entry["hotkey"] == peer.hotkey), {})
+            entry = {entry["hotkey"]: entry for entry in report["peers"]}.get(peer.hotkey, {})
             step, found = report["step"], _reasons(summarise(report), peer, names)
             opinion = Opinion(
                 key, share, "report", age, step, entry.get("weight", 0.0), found, entry.get("detail")

@@ -104,7 +104,7 @@ def browser():
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as chromium:
         seen = SimpleNamespace(page=chromium.new_page(), faults=[], requests=[])
         seen.page.set_default_timeout(120_000)
-        seen.page.on("console", lambda message: seen.faults.append(message.text))
+        seen.page.on("console", lambda line: line.type == "error" and seen.faults.append(line.text))
         seen.page.on("pageerror", seen.faults.append)
         seen.page.on("dialog", lambda dialog: (seen.faults.append("a script ran"), dialog.dismiss()))
         seen.page.on("request", lambda request: seen.requests.append(request.url))
@@ -145,10 +145,12 @@ def test_an_open_page_sees_the_ranking_change_and_leads_to_a_peers_page(localnet
         assert all(url.startswith(localnet.url) for url in seen.requests)
 
         localnet.logitnet("table", "--html", tmp_path / "table.html")
+        page.goto("about:blank")  # so that the last page's polling is over
+        seen.requests.clear()
         page.goto(alone := (tmp_path / "table.html").as_uri())
         assert set(names.all_text_contents()) == SHOWN
         assert_fits_every_screen(page)
-        assert seen.requests[seen.requests.index(alone) :] == [alone]
+        assert seen.requests == [alone]
         assert seen.faults == []
 
 

@@ -44,14 +44,18 @@ async def test_greedy_text_from_one_gpt2_server_is_that_of_transformers(network)
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from neurons.config.common import Compute
-    from neurons.model.loading import load_model
+    from neurons.model.language_model import LanguageModel
+    from neurons.model.loading import load_pretrained
+    from neurons.model.network import Network
+    from neurons.model.tuning import Choices
 
     prompt = "Naïve readers of\nthe café's menu"
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     ids = tokenizer(prompt, return_tensors="pt")
     made = AutoModelForCausalLM.from_pretrained(GPT2).generate(**ids, max_new_tokens=20, do_sample=False)
     expected = tokenizer.decode(made[0, ids.input_ids.shape[1] :], clean_up_tokenization_spaces=False)
-    with model_service(load_model(GPT2, Compute(precision="float32", device="cpu"))) as service:
+    model, own = load_pretrained(GPT2, Compute(device="cpu"))  # untuned, which spares the measuring
+    with model_service(LanguageModel(Network(model, len(own.tokens)), own, Choices())) as service:
         await network.serve(service)
         assert (await query(prompt, "--max_tokens=20")).stdout == f"{expected}\n"
     assert len(expected.split()) > 10
