@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ class Trainer:
             raise InputError("no document has anything to predict. Check --dataset.path.")
         self.plan = Plan.make(settings, epoch_steps, longest, dataset.max_epochs)
         self.weights: dict[str, Tensor] = dict(model.named_parameters())
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [w for w in self.weights.values() if w.ndim > 1]},
             {"params": [w for w in self.weights.values() if w.ndim <= 1], "weight_decay": 0.0},
         ]

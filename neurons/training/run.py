@@ -51,8 +51,15 @@ def train(
             group.leave()  # within a group, transformers saves a model on rank 0 only
             output.export(model, tokenizer)
     progress = trainer.progress
-    counts = progress.step, progress.round, progress.skipped, data.skipped_documents
-    return Summary(str(folder), finished, *counts, **run.losses)
+    return Summary(
+        str(folder),
+        finished,
+        progress.step,
+        progress.round,
+        progress.skipped,
+        data.skipped_documents,
+        **run.losses,
+    )
 
 
 class Run:
