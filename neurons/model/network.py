@@ -54,7 +54,7 @@ class Network:
         self.device: torch.device = embeddings.device
         self.known_ids: int = embeddings.shape[0]
         self.window = window_of(model.config.get_text_config())
-        self.slice_tokens = 256 if self.device.type == "cpu" else 8_192
+        self.slice_tokens = 512 if self.device.type == "cpu" else 8_192
         self._accepts = set(inspect.signature(model.forward).parameters)
         self.head: nn.Module = nn.Identity()
         self.focus = Focus()

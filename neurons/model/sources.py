@@ -2,12 +2,20 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import transformers
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from loguru import logger
 
 from neurons.model.tokenizer import Tokenizer
@@ -83,12 +91,17 @@ def read_weights(name: str, trust_remote_code: bool, **options: Any) -> Any:
                 trust_remote_code=trust_remote_code,
                 local_files_only=local,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # refused below, by name
                 **options,
             ),
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} of the weights that its config.json needs: {missing[0]}."
+        )
+    if wrong := sorted(report["mismatched_keys"]):
+        raise InputError(
+            f"{len(wrong)} weights of {name} do not have the shapes in its config.json: {wrong[0][0]}."
         )
     return model.eval()
 
@@ -126,6 +139,9 @@ def _cached(name: str, file: str) -> bool:
 
 def _fetch_config(name: str) -> None:
     try:
+        # With no network, a download logs five more tries over half a minute; this fails at once.
+        with suppress(errors.HfHubHTTPError):
+            get_hf_file_metadata(hf_hub_url(name, "config.json"))
         hf_hub_download(name, "config.json")
     except Exception as error:  # the hub passes on its HTTP client's errors, which share no base
         answers = [getattr(link, "response", None) for link in (error, error.__cause__)]

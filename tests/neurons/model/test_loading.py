@@ -100,6 +100,15 @@ def test_a_name_that_is_no_model_is_named(name, cause):
         load_model(name, Compute())
 
 
+def test_a_model_that_is_not_downloaded_says_when_the_hub_is_switched_off(monkeypatch, dead_hub):
+    monkeypatch.setattr(
+        "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", dead_hub + "/{repo_id}/{filename}"
+    )
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
+        load_model("nobody/nothing", Compute())
+
+
 def test_a_device_that_is_absent_is_named():
     with pytest.raises(InputError, match=r"has only .*cpu"):
         load_model("gpt2", Compute(device=f"cuda:{torch.cuda.device_count()}"))

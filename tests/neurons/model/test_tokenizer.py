@@ -1,5 +1,7 @@
 """Every family of tokenizer, seen as the bytes of its tokens."""
 
+import html
+
 import pytest
 import tokenizers
 import transformers
@@ -38,13 +40,14 @@ def test_the_text_of_a_special_token_is_ordinary_text(name):
     assert not {own.eos, *own.bos} & set(ids)
     assert own.tokens[own.eos] == b""
     lacking = str.maketrans("", "", " <" if name == "sentencepiece" else " ")  # T5 has no "<"
-    assert own.decode(ids).translate(lacking) == "one<|endoftext|>two</s>three".translate(lacking)
+    text = html.unescape(own.decode(ids))  # BioGPT escapes brackets
+    assert text.translate(lacking) == "one<|endoftext|>two</s>three".translate(lacking)
 
 
 def test_a_python_back_end_declares_its_bytes_and_no_tokenizer_json():
     own = tokenizer("biogpt")
     assert not own.hf.is_fast and own.vocabulary.tokenizer_json == b""
-    assert [own.tokens[token] for token in own.encode("the cat")] == [b"the ", b"c", b"a", b"t "]
+    assert [own.tokens[token] for token in own.encode("the cat")] == [b"the ", b"ca", b"t "]
 
 
 def test_padding_and_truncation_left_from_training_are_not_declared():

@@ -93,6 +93,7 @@ def test_layers_that_rounding_would_harm_stay_in_float32(folder, timings):
         weights,
     ):  # softmax ignores what all keys share, and bfloat16 has no digits left for the rest
         weights["transformer.h.0.attn.c_attn.bias"][128:256] = 4_000
+        weights["transformer.h.0.attn.c_attn.weight"] *= 4
 
     edit_weights(folder, shift_keys)
     timings({"float32": 1, "bfloat16": 0.4})

@@ -82,5 +82,5 @@ def test_a_stream_dropped_while_it_opens_gives_its_room_back():
 
 
 def test_reading_full_rows_again_pauses_so_that_other_callers_get_their_turn(tmp_path):
-    stream = finish(Pair(byte_model(tmp_path)).responder.open_stream(["a" * 256] * 8))
-    assert len(list(stream.advance(np.full(8, 70), np.ones(8, bool)))) >= 4
+    stream = finish(Pair(byte_model(tmp_path)).responder.open_stream(["a" * 256] * 16))
+    assert len(list(stream.advance(np.full(16, 70), np.ones(16, bool)))) >= 4
