@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import secrets
 import struct
 from pathlib import Path
@@ -24,8 +25,9 @@ LOCAL_NETWORK = "local"  # the id of the network that has no charter
 
 
 def _one_line(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("must be one line of printable text")
+    # Not str.isprintable, whose answer for a new character differs between Python versions.
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", text):
+        raise ValueError("must be one line, with no control characters")
     return text
 
 

@@ -41,6 +41,15 @@ class PeerSettings:
     mirror: str = ""
 
 
+def _event(line: bytes) -> tuple[str, Any] | None:
+    """None for a line of hivemind's own log, which shares the pipe and may quote a stranger."""
+    try:
+        told = json.loads(line)
+        return told["event"], told["value"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+
+
 class PeerProcess:
     """Starts `peer.py`, starts it again if it dies, and leaves neither it nor its daemon behind."""
 
@@ -128,11 +137,11 @@ class PeerProcess:
         assert self._child.stdout
         with self._child.stdout as lines:
             for line in lines:
-                if not line.startswith(b'{"event"'):
+                if not (told := _event(line)):
                     last = line.decode(errors="replace").strip()
                     logger.debug(f"hivemind: {last}")
                     continue
-                event, value = json.loads(line).values()
+                event, value = told
                 if event in ("info", "warning"):
                     logger.log(event.upper(), value)
                 elif not self._joined or not self._settings.listen:  # someone waits for it

@@ -22,7 +22,7 @@ def test_every_field_is_signed(field):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_charter_survives_being_saved_again_by_another_program(tmp_path, encoding):
-    charter = Network(stakes=[3, 0.1], name="réseau").charter
+    charter = Network(stakes=[3, 0.1], name="réseau\u00a0\U0001fae8").charter
     text = json.dumps(json.loads(charter.encode()), indent="\t", sort_keys=True).replace(": 3.0", ": 3")
     (tmp_path / "c").write_text(text, encoding, newline="\r\n")
     assert Charter.load(tmp_path / "c") == charter
