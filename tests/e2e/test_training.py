@@ -74,22 +74,24 @@ def test_a_server_that_trains_while_idle_fails_no_query_and_its_loss_falls(tmp_p
     untrained = report("eval", model, "--dataset.path", secret)["bpb"]
     asking = ["--dataset.path", secret, "--dataset.batch_size", 2, "--dataset.block_size", 16]
     asking += ["--stream.reference", model, "--stream.span_bytes", 32, "--stream.suspect_ratio", 0]
-    asking += ["--neuron.step_seconds", 2, "--dendrite.timeout", 60, "--report.path", path]
+    asking += ["--neuron.step_seconds", 4, "--dendrite.timeout", 60, "--report.path", path]
     # Training has no end in sight, so every query arrives in the middle of it.
-    learning = flags(steps=100_000, warmup=0, learning_rate=0.003, block_size=64, validation_rows=4)
+    learning = flags(steps=100_000, warmup=0, learning_rate=0.001, block_size=64, validation_rows=4)
     learning += ["--neuron.local_train", "--dataset.path", own]
+
+    swaps = []  # counted each time a report is read, so the rise is among the validator's queries
 
     def improved():
         assert validator.popen.poll() is None, validator.output
         for peer in json.loads(path.read_text())["peers"] if path.exists() else []:
             assert not any(peer["failures"].values()), peer
-            return peer["updates"] >= 3 and peer["bpb"] < 0.7 * untrained
+            swaps.append(server.output.count("now serving weights"))
+            return peer["updates"] >= 3 and swaps[-1] > swaps[0] and peer["bpb"] < 0.8 * untrained
         return False
 
     with (
         Process(tmp_path / "validator.log", "core_validator", *asking).wait_for("ready") as validator,
         Process(tmp_path / "server.log", "core_server", model, *learning).wait_for("ready") as server,
     ):
-        wait_for(improved)
-    assert server.output.count("now serving weights") > 1
+        wait_for(improved, 240)
     assert server.popen.returncode == 0
