@@ -6,10 +6,11 @@ asks only its own synapse. Flags that this does not know go to the validator, to
 
 import argparse
 import asyncio
+import os
 
 import numpy as np
 
-from benchmarks import live
+from benchmarks import examining, processes
 from benchmarks.harness import data_file, machine, print_table
 from tests.support import DISTILGPT2, GPT2
 
@@ -21,7 +22,7 @@ async def measure(rule, servers, steps, text, flags):
     """Each row's (amount, size) for both servers, as [rows, 2, 2], and their CPU seconds for a row each."""
     rows = []
     line = [f"--neuron.rule={rule}", f"--neuron.synapses={rule}", *PATIENT, *flags]
-    async with live.validator(text, *line) as (examiner, draw):
+    async with examining.validator(text, *line) as (examiner, draw):
         for step in range(-1, steps):
             if step == 0:  # the step before warms up, and fetches the tokenizers
                 rows, began = [], sum(server.cpu_seconds for server in servers)
@@ -59,8 +60,9 @@ def main():
     parser.add_argument("--stream-steps", type=int, default=24)
     options, flags = parser.parse_known_args()
     print(machine())
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the servers, so that no time goes to threads that spin
     table, resampled, dice = [], {}, np.random.default_rng(0)
-    with live.server(GPT2, 1) as better, live.server(DISTILGPT2, 1) as worse:
+    with processes.scratch_home(), processes.server(GPT2) as better, processes.server(DISTILGPT2) as worse:
         for rule, steps in {"next": options.next_steps, "stream": options.stream_steps}.items():
             rows, seconds = asyncio.run(measure(rule, [better, worse], steps, options.text, flags))
             resampled[rule] = np.array(

@@ -5,14 +5,17 @@ import asyncio
 
 import numpy as np
 
-from benchmarks import live
+from benchmarks import examining, processes
 from benchmarks.harness import data_file, print_table
-from tests.direct import Direct
+from tests.plain import Direct
 from tests.support import GPT2, PYTHIA, SMOLLM2
 
 
 async def measure(server, direct, text):
-    async with live.validator(text, "--neuron.synapses=stream", "--stream.timeout=800") as (examiner, draw):
+    async with examining.validator(text, "--neuron.synapses=stream", "--stream.timeout=800") as (
+        examiner,
+        draw,
+    ):
         (challenge,) = await draw(1)
         bits = (await examiner.examine(server.endpoint, challenge)).stream.bits
     exact = np.array([direct.bits(row.context, row.span) for row in challenge.rows])
@@ -25,7 +28,7 @@ async def measure(server, direct, text):
 def rows(models, texts):
     for model in models:
         direct = Direct(model)
-        with live.server(model) as server:
+        with processes.scratch_home(), processes.server(model) as server:
             for text in texts:
                 yield model, text, *asyncio.run(measure(server, direct, data_file(text)))
 

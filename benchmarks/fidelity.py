@@ -5,9 +5,9 @@ import asyncio
 
 import numpy as np
 
-from benchmarks import live
+from benchmarks import examining, processes
 from benchmarks.harness import data_file, print_table
-from tests.direct import Direct
+from tests.plain import Direct
 from tests.support import GPT2
 
 ROWS = 20
@@ -16,7 +16,7 @@ ROWS = 20
 async def measure(server, text, steps, block):
     direct, scored, exact = Direct(GPT2), [], []
     flags = [f"--dataset.batch_size={ROWS}", f"--dataset.block_size={block}", "--dendrite.timeout=800"]
-    async with live.validator(text, "--neuron.rule=next", "--neuron.synapses=next,lm", *flags) as (
+    async with examining.validator(text, "--neuron.rule=next", "--neuron.synapses=next,lm", *flags) as (
         examiner,
         draw,
     ):
@@ -37,7 +37,7 @@ def main():
     parser.add_argument("--block", type=int, default=32, help="standard tokens in a row")
     options = parser.parse_args()
     steps = -(-options.rows // ROWS)
-    with live.server(GPT2) as server:
+    with processes.scratch_home(), processes.server(GPT2) as server:
         scored, exact = asyncio.run(measure(server, options.text, steps, options.block))
     print_table(
         [f"{steps * ROWS:,} rows of {options.block} tokens", "over gRPC", "transformers", "difference"],

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import workload
 from benchmarks.harness import Spread, machine, print_table, ratio
-from benchmarks.live import scratch_home
+from benchmarks.processes import scratch_home
 from protocol import Dendrite, Hotkey
 from protocol.charter import Charter
 from protocol.errors import QueryError

@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import contextlib
 
-from benchmarks import live
+from benchmarks import examining, processes
 from benchmarks.harness import data_file, machine, print_table
 from neurons.config.validator import Stream
 from protocol import Endpoint
@@ -33,7 +33,7 @@ async def delayed(endpoint, seconds):
 
 
 async def measure(server, text, round_trip):
-    async with live.validator(text, "--neuron.synapses=stream") as (examiner, draw):
+    async with examining.validator(text, "--neuron.synapses=stream") as (examiner, draw):
         (challenge,) = await draw(1)
         async with delayed(server.endpoint, round_trip / 2) as far:
             outcomes = [await examiner.examine(endpoint, challenge) for endpoint in (server.endpoint, far)]
@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--milliseconds", type=float, default=100)
     options = parser.parse_args()
     print(f"{machine()}; the timeout is {Stream().timeout:g} s")
-    with live.server(GPT2) as server:
+    with processes.scratch_home(), processes.server(GPT2) as server:
         print_table(
             ["text", "seconds on loopback", f"with {options.milliseconds:g} ms of round trip"],
             (

@@ -10,6 +10,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+from protocol import Endpoint
 from protocol.storage import home
 
 
@@ -22,6 +25,14 @@ class Child:
     @property
     def address(self):
         return re.search(r"address (\S+),", self.line)[1]
+
+    @property
+    def endpoint(self):
+        return Endpoint(self.address)
+
+    @property
+    def cpu_seconds(self):
+        return sum(psutil.Process(self.pid).cpu_times()[:2])
 
     @property
     def peak_mib(self):

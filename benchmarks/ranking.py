@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from benchmarks.harness import data_file
-from benchmarks.live import scratch_home
+from benchmarks.processes import scratch_home
 from tests.support import BIN, DISTILGPT2, GPT2, PYTHIA, SMOLLM2
 
 # Best first, by their bits per byte on prose.txt with the weights in hand.
@@ -21,10 +21,9 @@ def main():
     for rule in options.rules:
         flags = [f"--neuron.rule={rule}", f"--neuron.synapses={rule}", f"--neuron.max_steps={options.steps}"]
         line = [BIN / "logitnet", "localnet", *MODELS, f"--dataset.path={options.text}", *flags, *more]
-        with scratch_home() as home:
-            environment = os.environ | {"LOGITNET_HOME": str(home), "COLUMNS": "100"}
-            subprocess.run(line, env=environment, stdout=subprocess.DEVNULL, check=True)
-            subprocess.run([BIN / "logitnet", "table"], env=environment, check=True)
+        with scratch_home():
+            subprocess.run(line, stdout=subprocess.DEVNULL, check=True)
+            subprocess.run([BIN / "logitnet", "table"], env=os.environ | {"COLUMNS": "100"}, check=True)
         print(flush=True)
 
 

@@ -226,7 +226,8 @@ def _channel(endpoint: Endpoint, certificate: bytes, max_reply_bytes: int) -> gr
 async def _call(
     channel: grpc.aio.Channel, method: str, request: wire.Signed | wire.HelloRequest, most: int
 ) -> wire.Signed:
-    data: Any = await channel.unary_unary(f"/{SERVICE}/{method}")(request.SerializeToString())
+    call: Any = channel.unary_unary(f"/{SERVICE}/{method}")
+    data = await call(request.SerializeToString())
     return codec.parse(wire.Signed, _capped(data or b"", most), REPLY)
 
 

@@ -11,7 +11,7 @@ LATENCY_BUCKETS = (0.01, 0.05, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
 
 def serve_metrics(ip: str, port: int | None) -> CollectorRegistry:
     """A registry for this process's metrics, served from a daemon thread if there is a port."""
-    disable_created_metrics()
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     if port is not None:
         try:

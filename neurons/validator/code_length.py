@@ -45,7 +45,7 @@ class Ledger:
 
     @property
     def tokens(self) -> NDArray[np.int64]:
-        return self._tokens[self.live, self._named]
+        return np.asarray(self._tokens[self.live, self._named])
 
     @property
     def answered(self) -> NDArray[np.int64]:
@@ -78,4 +78,4 @@ class StreamScore:
         """With the unanswered bytes priced so that dropping a bad challenge never pays."""
         penalty = UNANSWERED_FACTOR * max(1.0, running_ratio) * self.unanswered
         # The cap keeps the ratio of a peer that always aborts from feeding on itself for ever.
-        return self.bits + np.minimum(penalty, LACKING_BITS * self.sizes)
+        return np.asarray(self.bits + np.minimum(penalty, LACKING_BITS * self.sizes))

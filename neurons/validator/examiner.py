@@ -100,7 +100,7 @@ async def play(stream: Stream, vocabulary: Vocabulary, contexts: Sequence[str], 
     """Name every token of the ledger. Each prediction is charged before its answer is revealed."""
     if not len(ledger.live):
         return
-    message = await stream.start([contexts[row] for row in ledger.live])
+    message = await stream.start([contexts[row] for row in ledger.live.tolist()])
     while len(ledger.live):
         tokens = ledger.tokens
         buckets, places = np.divmod(tokens, vocabulary.width)

@@ -81,7 +81,7 @@ class NextBoard:
         synergies = dict.fromkeys(answers, 0.0)
         for first, second in itertools.combinations(answers, 2):
             key = pair_key(first, second)
-            pair = self.pairs[key] = self.pairs.pop(key, None) or Pair()
+            pair = self.pairs[key] = self.pairs.pop(key, Pair())
             pair.first.add(answers[first][1])
             pair.second.add(answers[second][1])
             pair.mixed.add(loss((answers[first][0] + answers[second][0]) / 2))

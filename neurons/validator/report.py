@@ -28,7 +28,7 @@ def weights(board: Scoreboard, neuron: ValidatorNeuron) -> dict[str, float]:
 def build_report(board: Scoreboard, neuron: ValidatorNeuron, first_step: int, **facts: Any) -> Report:
     """`first_step` is the first of this run; `facts` are further top-level keys."""
     shares, since = weights(board, neuron), max(first_step, board.step - GONE_STEPS)
-    peers = [
+    peers: list[dict[str, Any]] = [
         _entry(board, hotkey, neuron) | {"weight": shares.get(hotkey, 0.0)}
         for hotkey, peer in board.peers.items()
         if peer.last_seen >= since

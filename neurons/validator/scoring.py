@@ -23,7 +23,8 @@ def score_reply(
     reply: Reply, sent: NDArray[np.integer], held: NDArray[np.integer], seconds: float
 ) -> ForwardScore:
     """`sent` [rows, positions] went to the peer, and `held` [rows, validation_len] follows it."""
-    losses, first = {}, None
+    losses: dict[str, float] = {}
+    first = None
     if reply.next is not None:
         first, phrase = next_probabilities(reply.next, held)
         losses |= {"nLoss": loss(phrase), "nvLoss": loss(first)}

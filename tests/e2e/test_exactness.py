@@ -17,9 +17,9 @@ from neurons.validator.examiner import Challenge, Examiner
 from neurons.validator.reference import Reference
 from protocol import Dendrite, Query
 from tests import tiny
-from tests.direct import Direct
 from tests.network import model_service, serving
 from tests.peers import Honest
+from tests.plain import Direct
 from tests.support import GPT2, PYTHIA, SMOLLM2, shared
 
 AWKWARD = [
