@@ -39,7 +39,7 @@ def ranking_page(report: Report, history: History, *, alone: bool = False) -> st
         charts=_charts(report, history, report["peers"][:COLOURS]),
         scale=_Scale(report),
         pairs=[peers[hotkey] for hotkey in synergy["hotkeys"]] if values else [],
-        shade=lambda value: math.ceil(SHADES * value / max(values)) if value else 0,
+        shade=lambda value: math.ceil(SHADES * value / max(values)) if round(value or 0) else 0,
     )
 
 
