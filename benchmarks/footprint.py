@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from functools import partial
 
 from benchmarks import processes, workload
 from benchmarks.harness import Spread, interleave, machine, print_table, ratio, timed
@@ -41,39 +40,37 @@ def starts(name, flags):
 
 
 def memory(name, flags):
-    with processes.server(name):
-        pass  # so that the one measured is a second start
     with processes.python("-c", LOAD, name, "one token") as child:
         plain = child.peak_mib
     with processes.server(name) as child:
-
-        def ask(synapse, times):
-            query = Query(workload.token_rows(flags.text, times * workload.ROWS), *TOPK[synapse])
-            return timed(lambda: asyncio.run(Dendrite(timeout=900).ask(child.address, query)))
-
         for synapse in TOPK:
-            ask(synapse, 1)()
-        queries = child.peak_mib
+            ask(child, flags, synapse, 1)()
         asyncio.run(stream(child.address, workload.Challenge.draw(flags.text)))
-        usual = child.peak_mib
-        sizes = [f"{size:,.0f} MiB" for size in (plain, usual)]
-        yield name, "peak memory, default batch", "load and one token", *sizes, f"{usual / plain:.2f}"
+        yield name, "peak memory, default batch", "load and one token", *sizes(plain, child.peak_mib)
 
+
+def batch(name, flags):
+    with processes.server(name) as child:
         for synapse in TOPK:
-            # Small requests before and after the large one, so that the machine's drift cancels.
-            small, large = ask(synapse, 1), ask(synapse, 10)
-            before, seconds, after = small() + small(), large(), small() + small()
-            one = (before + after) / 4
-            times = [f"{one:.2f} s", f"{seconds:.2f} s", f"{seconds / one:.1f}"]
-            yield name, f"{synapse}, ten times the batch", "default batch", *times
-        sizes = [f"{size:,.0f} MiB" for size in (queries, child.peak_mib)]
-        yield (
-            name,
-            "peak memory, ten times the batch",
-            "default batch",
-            *sizes,
-            f"{child.peak_mib / queries:.2f}",
-        )
+            ask(child, flags, synapse, 1)()
+        usual = child.peak_mib
+        for synapse in TOPK:
+            # Small requests before and after each large one, so that the machine's drift cancels.
+            small, large = ask(child, flags, synapse, 1), ask(child, flags, synapse, 10)
+            rounds = [(small(), large(), small()) for _ in range(flags.rounds)]
+            ones, tens = [(a + b) / 2 for a, _, b in rounds], [seconds for _, seconds, _ in rounds]
+            times = [f"{Spread.of(seconds).median:.2f} s" for seconds in (ones, tens)]
+            yield name, f"{synapse}, ten times the batch", "default batch", *times, ratio(tens, ones)
+        yield name, "peak memory, ten times the batch", "default batch", *sizes(usual, child.peak_mib)
+
+
+def sizes(against, found):
+    return f"{against:,.0f} MiB", f"{found:,.0f} MiB", f"{found / against:.2f}"
+
+
+def ask(server, flags, synapse, times):
+    query = Query(workload.token_rows(flags.text, times * workload.ROWS), *TOPK[synapse])
+    return timed(lambda: asyncio.run(Dendrite(timeout=900).ask(server.address, query)))
 
 
 async def stream(address, challenge):
@@ -86,14 +83,16 @@ async def stream(address, challenge):
 
 def main():
     parser = workload.flags(__doc__, workload.MODELS[:1], rounds=3)
-    parser.add_argument("--only", choices=["starts", "memory"])
+    parts = {part.__name__: part for part in (starts, memory, batch)}
+    parser.add_argument(
+        "--only", nargs="+", default=list(parts), choices=parts, help="starts must run once first"
+    )
     flags = parser.parse_args()
     if sys.platform != "linux":
         raise SystemExit("This benchmark reads peak memory from /proc, so it needs Linux.")
-    parts = [partial(part, flags=flags) for part in (starts, memory) if flags.only in (None, part.__name__)]
     print(f"{machine()}; {flags.rounds} rounds")
     with processes.scratch_home():
-        rows = (row for name in flags.models for part in parts for row in part(name))
+        rows = (row for name in flags.models for part in flags.only for row in parts[part](name, flags))
         print_table(["Model", "Measure", "Against", "That takes", "Server", "Ratio"], rows)
 
 

@@ -11,6 +11,7 @@ from neurons.config.common import Logging, Prometheus, Wallet
 from neurons.config.network import Network, Registry
 from neurons.config.server import Axon, ServerNeuron
 from neurons.config.train import LocalTrain, TrainDataset
+from neurons.model import memory
 from neurons.wallet import claim_hotkey
 from protocol.errors import InputError
 from protocol.storage import home, user_path
@@ -54,12 +55,13 @@ class CoreServer(Command):
             membership = stack.enter_context(join(self.registry, self.network, host=self.axon.ip))
             metrics = serve_metrics(self.prometheus.ip, self.prometheus.port)
 
-            from neurons.model.loading import load_model
-            from neurons.server.responder import Responder
-            from neurons.server.service import ModelService
+            with memory.loading():
+                from neurons.model.loading import load_model
+                from neurons.server.responder import Responder
+                from neurons.server.service import ModelService
 
-            model = load_model(name, self.neuron)
-            responder, precision = Responder(model), model.precision
+                model = load_model(name, self.neuron)
+                responder, precision = Responder(model), model.precision
             worker = Worker()
             stack.callback(worker.stop)
             service = ModelService(declared, responder, worker)

@@ -17,7 +17,7 @@ class RoomyLayer(DynamicLayer):
     """Writes each token in place, where transformers' own layer copies all that came before it."""
 
     def __init__(self, like: Any, rows: int, columns: int, capacity: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._stores = [t.new_empty(rows, t.shape[1], capacity, t.shape[3]) for t in (like.keys, like.values)]
         self.is_initialized = True
         self.device = like.keys.device

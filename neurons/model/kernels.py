@@ -1,6 +1,7 @@
 """Ways to multiply by a linear layer's weights. Each takes float32 and gives float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,6 @@ from torch.nn.functional import linear
 
 Multiply = Callable[[Tensor], Tensor]
 _TYPICAL_ROWS = 16  # a hint for oneDNN's layout; any number of rows works
-_PANEL_WEIGHTS = 4 << 20  # FBGEMM reads all its weights again for every six rows, so they must fit the cache
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Kernel:
     name: str
     prepare: Callable[[Tensor, Tensor | None], Multiply]  # from weights [outputs, inputs] and a bias
     rounds: bool
+    panel: int | None = None  # the most weights to give it at once
 
 
 def _plain(weight: Tensor, bias: Tensor | None) -> Multiply:
@@ -43,13 +44,6 @@ def _onednn(dtype: torch.dtype) -> Callable[[Tensor, Tensor | None], Multiply]:
 
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Multiply:
     """A step of a stream reads every weight for a few rows, so half the bytes is nearly twice the speed."""
-    rows = max(32, _PANEL_WEIGHTS // weight.shape[1] // 32 * 32)
-    if len(weight) > rows:
-        starts = range(0, len(weight), rows)
-        panels = [
-            _fbgemm(weight[at : at + rows], bias if bias is None else bias[at : at + rows]) for at in starts
-        ]
-        return lambda x: torch.cat([panel(x) for panel in panels], -1)
     weight = weight.contiguous()
     if not all(abs(extreme) <= torch.finfo(torch.float16).max for extreme in weight.aminmax()):
         # Packing would make these ordinary numbers, NaN included, and so hide a broken model.
@@ -61,7 +55,8 @@ def _fbgemm(weight: Tensor, bias: Tensor | None) -> Multiply:
 
 PLAIN = Kernel("float32", _plain, rounds=False)
 PACKED = Kernel("packed float32", _onednn(torch.float32), rounds=False)
-HALF_WEIGHTS = Kernel("float16 weights", _fbgemm, rounds=True)
+# FBGEMM reads all its weights again for every six rows, so they must fit the CPU's cache.
+HALF_WEIGHTS = Kernel("float16 weights", _fbgemm, rounds=True, panel=4 << 20)
 PACKED_BFLOAT16 = Kernel("packed bfloat16", _onednn(torch.bfloat16), rounds=True)
 BFLOAT16 = Kernel("bfloat16", _cast(torch.bfloat16), rounds=True)
 FLOAT16 = Kernel("float16", _cast(torch.float16), rounds=True)
@@ -96,3 +91,14 @@ def _works(kernel: Kernel, device: torch.device) -> bool:
         return torch.equal(kernel.prepare(weight, weight[0])(weight), weight + weight[0])
     except (AttributeError, RuntimeError):
         return False
+
+
+@contextmanager
+def one_thread() -> Iterator[int]:
+    """Torch's operators use one thread meanwhile. Yields how many they had."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)

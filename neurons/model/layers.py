@@ -2,16 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
-from neurons.model.kernels import PLAIN, Kernel, Multiply
+from neurons.model.kernels import PLAIN, Kernel, Multiply, one_thread
 from neurons.model.memory import give_back
 from neurons.model.network import HEAD, Focus, Network
 
@@ -34,11 +35,21 @@ class Layer:
 
     def prepare(self, kernel: Kernel) -> Multiply:
         if kernel not in self.prepared:
-            # Softmax ignores what all logits share, and rounding does not: gpt2's lie near -100.
-            centred = self.name == HEAD and kernel.rounds
-            weight = self.weight - self.weight.mean(0) if centred else self.weight
-            self.prepared[kernel] = kernel.prepare(weight, self.bias)
+            panels = list(self._panels(kernel))
+            self.prepared[kernel] = (
+                panels[0] if len(panels) == 1 else lambda x: torch.cat([panel(x) for panel in panels], -1)
+            )
         return self.prepared[kernel]
+
+    def _panels(self, kernel: Kernel) -> Iterator[Multiply]:
+        outputs, inputs = self.weight.shape
+        rows = max(32, kernel.panel // inputs // 32 * 32) if kernel.panel else outputs
+        # Softmax ignores what all logits share, and rounding does not: gpt2's lie near -100.
+        centre = self.weight.mean(0) if self.name == HEAD and kernel.rounds else None
+        for start in range(0, outputs, rows):
+            weight = self.weight[start : start + rows]
+            bias = None if self.bias is None else self.bias[start : start + rows]
+            yield kernel.prepare(weight if centre is None else weight - centre, bias)
 
 
 class FastLinear(nn.Module):
@@ -70,7 +81,7 @@ class SigmoidGelu(nn.Module):
 
 def linear_layers(network: Network) -> list[Layer]:
     """Those that the model calls. One whose weights it reads for itself must stay as it is."""
-    modules = dict(network.model.named_modules()) | {HEAD: network.head}
+    modules: dict[str, Any] = dict(network.model.named_modules()) | {HEAD: network.head}
     found = [(name, modules[name]) for name in [*network.called, HEAD]]
     return [
         Layer(name, module.weight.T if type(module) is Conv1D else module.weight, module.bias)
@@ -106,10 +117,10 @@ def swap_linears(
         if free and kernel is not PLAIN and users[layer.weight.data_ptr()] == 1:
             give_back(layer.weight)
 
-    # Packing is single-threaded. The output layer, the largest, is last in the list: it goes late enough
-    # to reuse memory that others have freed, and early enough not to be left running alone.
+    # Packing is single-threaded, so layers are packed side by side. The output layer, the largest, is last
+    # in the list: it goes late enough to reuse freed memory, and early enough not to be left running alone.
     order = [*layers[: len(layers) // 2], *reversed(layers[len(layers) // 2 :])]
-    with ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
+    with one_thread() as threads, ThreadPoolExecutor(min(4, threads)) as pool:
         list(pool.map(swap, order))
 
 

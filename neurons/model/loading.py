@@ -1,8 +1,5 @@
 """From a hub name or a folder to a tokenizer, a plain model for training, or a tuned one for inference."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +8,7 @@ from loguru import logger
 from transformers import AutoModelForCausalLM
 
 from neurons.config.common import Compute
+from neurons.model import memory
 from neurons.model.choice_cache import choice_file, read_choices, write_choices
 from neurons.model.language_model import LanguageModel
 from neurons.model.layers import Layer, linear_layers
@@ -39,7 +37,7 @@ def load_model(name: str, compute: Compute) -> LanguageModel:
     """A model for inference, with the speed-ups that suit it and this machine."""
     device = pick_device(compute.device)
     precision = "half" if compute.autocast and compute.precision == "auto" else compute.precision
-    with _without_garbage_collection():
+    with memory.loading():
         if device.type == "cuda" and (options := _too_large(name, compute, device)):
             logger.warning(f"{name} is too large for one GPU in float32, so its precision goes unchecked.")
             model, tokenizer = _read(name, compute, **options)
@@ -83,18 +81,6 @@ def _too_large(name: str, compute: Compute, device: torch.device) -> dict[str, A
         "dtype": half if compute.precision == "auto" else compute.precision,
         "device_map": "auto" if device.index is None else {"": device.index},
     }
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """transformers imports most of itself on first use, and the collector would go over it many times."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def pick_device(asked: str) -> torch.device:

@@ -1,14 +1,33 @@
-"""Handing memory back to Linux. Elsewhere this does nothing."""
+"""Keeping a start quick and small. Nothing here imports torch, so that its import can be quick too."""
 
 import ctypes
+import gc
 import mmap
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def give_back(dead: Tensor) -> None:
-    """Release the pages of a tensor that will never be read again.
+@contextmanager
+def loading() -> Iterator[None]:
+    """Put garbage off until the end: the collector would go over torch and transformers many times."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+
+
+def give_back(dead: "Tensor") -> None:
+    """Release the pages of a tensor that will never be read again. Only on Linux.
 
     Weights are views of one mapped file, which stays resident for as long as any one of them is in use.
     """

@@ -65,7 +65,7 @@ class Network:
         """Short passes show what the model can do."""
         row = [token % self.known_ids for token in (11, 12, 13)]
         batch = Batch.of([row], self.device)
-        head = self.model.get_output_embeddings()
+        head: Any = self.model.get_output_embeddings()
         with _watching(self.model) as calls:
             alone = self.run(batch.ids, batch, remember=True)[0].float()
         # A model that scales or caps its logits afterwards keeps its output layer.
@@ -75,7 +75,7 @@ class Network:
             and torch.equal(calls[-1].last.nan_to_num(), alone[0].cpu().nan_to_num())
         ):
             stand_in = nn.Identity()
-            stand_in.weight = head.weight.new_empty(0)  # some models ask for its dtype
+            stand_in.weight = head.get_parameter("weight").new_empty(0)  # some models ask for its dtype
             self.model.set_submodule(calls.pop().name, stand_in)
             self.head = head
         self.called = list(dict.fromkeys(call.name for call in calls))

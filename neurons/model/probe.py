@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from neurons.model.kernels import Kernel
+from neurons.model.kernels import Kernel, one_thread
 from neurons.model.layers import Layer
 from neurons.model.network import Batch, Network
 
@@ -87,17 +87,13 @@ def time_kernels(layers: Sequence[Layer], kernels: Sequence[Kernel]) -> dict[str
     ]
     prepared = {kernel.name: [layer.prepare(kernel) for layer in sample] for kernel in kernels}
     best = dict.fromkeys(prepared, torch.inf)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with one_thread():
         for _ in range(4):
             for name, multiplies in prepared.items():
                 start = _clock(device)
                 for at, x in inputs:
                     multiplies[at](x)
                 best[name] = min(best[name], _clock(device) - start)
-    finally:
-        torch.set_num_threads(threads)
     return best
 
 

@@ -84,7 +84,7 @@ def read_config(name: str, trust_remote_code: bool) -> Any:
 def read_weights(name: str, trust_remote_code: bool, **options: Any) -> Any:
     source = _locate(name)
     with _explained(name, "weights"):
-        model, report = _cache_first(
+        loaded: Any = _cache_first(
             source,
             lambda local: transformers.AutoModelForCausalLM.from_pretrained(
                 source,
@@ -95,6 +95,7 @@ def read_weights(name: str, trust_remote_code: bool, **options: Any) -> Any:
                 **options,
             ),
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{name} lacks {len(missing)} of the weights that its config.json needs: {missing[0]}."

@@ -54,8 +54,9 @@ class Responder:
             require_finite(chosen)  # one bad logit spoils its whole row
             native[places] = chosen.cpu().numpy()
             for chunk in self._chunks(places, probabilities, inputs[places]):
-                for answer in filter(None, (next_answer, lm_answer)):
-                    answer.add(chunk)
+                for answer in (next_answer, lm_answer):
+                    if answer:
+                        answer.add(chunk)
 
         yield from self.model.predict(rows, keeps, use)
         reply = Reply(next_answer.reply() if next_answer else None, lm_answer.reply() if lm_answer else None)

@@ -44,7 +44,7 @@ class Phrasebook:
         """The phrases of `ids` [n], end to end."""
         lengths = self.lengths[ids].astype(np.int64)
         shifts = self._starts[ids] - (np.cumsum(lengths) - lengths)
-        return self._flat[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+        return np.asarray(self._flat[np.repeat(shifts, lengths) + np.arange(lengths.sum())])
 
     def _continuations(self, seen: bytes) -> Continuations:
         low = bisect_right(self._sorted, seen)

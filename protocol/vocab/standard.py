@@ -22,7 +22,7 @@ class StandardVocabulary:
             raise InputError(f"{path} is damaged ({error}). Delete it, and it is fetched again.") from error
         self._tokenizer.encode_special_tokens = True
         self.eos: int = STANDARD_VOCAB_SIZE - 1
-        pieces = map(self._tokenizer.id_to_token, range(self.eos))
+        pieces = (self._tokenizer.id_to_token(token) or "" for token in range(self.eos))
         self.tokens: tuple[bytes, ...] = (*map(byte_level, pieces), b"")
 
     def encode(self, text: str) -> list[int]:

@@ -1,6 +1,7 @@
 """Which speed-ups are kept, what they cost in accuracy, and when they are measured again."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from transformers.activations import NewGELUActivation
 
 from neurons.config.common import Compute
 from neurons.model import choice_cache, kernels, tuning
-from neurons.model.layers import SigmoidGelu
+from neurons.model.layers import Layer, SigmoidGelu
 from neurons.model.loading import load_model
 from neurons.model.probe import TEXT
 from tests.direct import Pair, byte_model, edit_weights
@@ -54,13 +55,15 @@ def divergence(served):
 
 
 @pytest.mark.parametrize("name", kernels.KERNELS)
-def test_each_kernel_multiplies_to_its_own_precision(name, monkeypatch):
-    monkeypatch.setattr(kernels, "_PANEL_WEIGHTS", 3_200)
+def test_each_kernel_multiplies_to_its_own_precision(name):
     kernel, generator = kernels.KERNELS[name], torch.Generator().manual_seed(0)
     if not kernels._works(kernel, torch.device("cpu")):
         pytest.skip(f"this CPU has no {name}")
     weight, bias, x = (torch.randn(shape, generator=generator) for shape in ((70, 100), (70,), (3, 5, 100)))
-    found, expected = kernel.prepare(weight.T.contiguous().T, bias)(x), x.double() @ weight.T.double() + bias
+    found, expected = (
+        Layer("any", weight.T.contiguous().T, bias).prepare(replace(kernel, panel=3_200))(x),
+        x.double() @ weight.T.double() + bias,
+    )
     assert found.dtype == torch.float32
     assert (found - expected).abs().max() < (0.3 if "bfloat16" in name else 0.04 if kernel.rounds else 1e-4)
 
