@@ -12,10 +12,8 @@ from tests.support import GPT2, PYTHIA, SMOLLM2
 
 
 async def measure(server, direct, text):
-    async with examining.validator(text, "--neuron.synapses=stream", "--stream.timeout=800") as (
-        examiner,
-        draw,
-    ):
+    flags = ["--neuron.synapses=stream", "--stream.timeout=800"]
+    async with examining.validator(text, *flags) as (examiner, draw):
         (challenge,) = await draw(1)
         bits = (await examiner.examine(server.endpoint, challenge)).stream.bits
     exact = np.array([direct.bits(row.context, row.span) for row in challenge.rows])

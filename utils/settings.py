@@ -115,8 +115,18 @@ def choices(field: FieldInfo) -> list[str]:
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """' Did you mean …?', or nothing when no known word is close."""
     known = list(known)
-    close = [name for name in known if name.endswith(f".{word}")] or difflib.get_close_matches(word, known, 1)
+    last = word.rpartition(".")[2]
+    close = (
+        [name for name in known if name.endswith(f".{word}")]
+        or [name for name in known if len(last) > 1 and _initials(name) == last]
+        or difflib.get_close_matches(word, known, 1)
+    )
     return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def _initials(name: str) -> str:
+    """`lr` for train.learning_rate."""
+    return "".join(part[:1] for part in name.rpartition(".")[2].split("_"))
 
 
 def _kinds(field: FieldInfo) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 
@@ -46,9 +46,10 @@ class Corpus:
         return (part.document(index) for part in self._parts for index in range(part.summary.documents))
 
 
-def open_corpus(settings: Dataset, *, allow_empty: bool = False) -> Corpus:
+def open_corpus(settings: Dataset, *, allow_empty: bool = False, leave_out: Collection[Path] = ()) -> Corpus:
     """Index whatever is new. A corpus with no usable document is an InputError unless `allow_empty`."""
     found = find_sources(settings.path)
+    found.sources[:] = [source for source in found.sources if source.path not in leave_out]
     if len(found.sources) > MANY_FILES:
         logger.info("Opening {:,} files; each is indexed only once", len(found.sources))
     parts: dict[Source, Part] = {}

@@ -22,12 +22,8 @@ class Documents:
         quizzes = [path for path in paths if not settings.field and holds_questions(path, settings.encoding)]
         questions = [question for path in quizzes for question in read_questions(path, settings.encoding)]
         self._answers = [question.answered(question.answer) for question in questions]
-        if quizzes or paths != found:
-            settings = settings.model_copy(update={"path": [path for path in paths if path not in quizzes]})
-        only_questions = quizzes and not settings.path
-        self._corpus = (
-            () if only_questions else open_corpus(settings, allow_empty=allow_empty or bool(quizzes))
-        )
+        others = {*found} - {*paths} | {*quizzes}
+        self._corpus = open_corpus(settings, allow_empty=allow_empty or bool(quizzes), leave_out=others)
 
     def __len__(self) -> int:
         return len(self._corpus) + len(self._answers)

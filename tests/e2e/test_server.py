@@ -83,6 +83,7 @@ def test_a_new_hotkey_is_shown_and_never_overwritten(home):
         ("core_validator --config ~settings.yaml", "~settings.yaml"),
         ("core_validator --prometheus.ip a..b", "must be an IP address"),
         ("logitnet wallet new --wallet.path /dev/null", "Check --wallet.path"),
+        ("logitnet train gpt2 --train.lr 1", "Did you mean --train.learning_rate?"),
         ("logitnet tabel", "Did you mean table?"),
         ("logitnet table", "Run core_validator"),
     ],

@@ -1,5 +1,7 @@
 import pytest
 
+from neurons.config.dataset import Dataset
+from neurons.training.documents import Documents
 from neurons.training.questions import Question, holds_questions, read_questions
 from protocol.errors import InputError
 from tests.learners import write_records
@@ -72,3 +74,11 @@ def test_a_bad_question_is_named_by_its_line(tmp_path, change, message):
     good = {"question": "Sky?", "choices": ["red", "blue"], "answer": "B"}
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         read_questions(write_records(tmp_path / "q.jsonl", [good, good | change]), None)
+
+
+def test_a_stray_file_beside_questions_and_text_is_skipped(tmp_path):
+    (tmp_path / "quiz.jsonl").write_text('{"question": "Which one?", "choices": ["x", "y"], "answer": 1}\n')
+    (tmp_path / "notes.txt").write_text("Some words to learn from.")
+    (tmp_path / "dataset_info.json").write_text('{"version": 3, "rows": 1}')
+    texts = [document.text for document in Documents(Dataset(path=[tmp_path]))]
+    assert texts == ["Some words to learn from.", "Which one?\nAnswer: y"]
