@@ -16,6 +16,13 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{int(seconds // length)} {unit}"
+    return f"{int(seconds)} s"
+
+
 def configure(*, debug: bool = False, as_json: bool = False) -> None:
     logger.remove()
     logger.add(_write_json if as_json else _write_text, level="DEBUG" if debug else "INFO")

@@ -12,6 +12,7 @@ from neurons.config.common import JsonFlag, Logging
 from neurons.config.network import Network, Registry
 from neurons.validator.saved import REPORT_FILE, read_report, state_folder
 from protocol.errors import InputError
+from utils.log import duration
 from utils.settings import Command
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def lines(found: "Explanation") -> Iterator[tuple[str, str, str]]:
         yield (
             "",
             f"Validator {opinion.validator[:6]}…{stake} gave it weight {opinion.weight:.3f}{step}, "
-            f"{_span(opinion.age)} ago.",
+            f"{duration(opinion.age)} ago.",
             "bold",
         )
         for number, reason in enumerate(opinion.reasons, 1):
@@ -96,10 +97,3 @@ def lines(found: "Explanation") -> Iterator[tuple[str, str, str]]:
             yield "  Latest failure: ", opinion.detail, "dim"
     if not found.network_first:
         yield from network
-
-
-def _span(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{seconds:.0f} s"

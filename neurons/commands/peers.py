@@ -10,7 +10,7 @@ from rich.text import Text
 
 from neurons.config.common import JsonFlag, Logging
 from neurons.config.network import Network, Registry
-from utils.log import printable
+from utils.log import duration, printable
 from utils.settings import Command
 
 if TYPE_CHECKING:
@@ -87,17 +87,10 @@ def table(metagraph: "Metagraph", width: int) -> Table:
             f"{neuron.stake:g}",
             f"{neuron.trust:.3f}",
             *(f"{value:.4f}" if address else "-" for value in (neuron.consensus, neuron.incentive)),
-            _span(neuron.age),
+            duration(neuron.age),
         )
     return grid
 
 
 def _best_first(metagraph: "Metagraph") -> list["Neuron"]:
     return sorted(metagraph.neurons, key=lambda n: (not n.endpoint.address, -n.incentive, -n.stake, n.uid))
-
-
-def _span(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{int(seconds // length)}{unit}"
-    return f"{int(seconds)}s"

@@ -1,5 +1,6 @@
 """From a hub name or a folder to a tokenizer, a plain model for training, or a tuned one for inference."""
 
+import gc
 from importlib.util import find_spec
 from typing import Any
 
@@ -61,6 +62,7 @@ def _choices(
         logger.info(f"Measuring which speed-ups suit {name} on this machine; this is done once.")
         choices = choose(network, layers, precision, tokenizer.bos + tokenizer.encode(TEXT))
         write_choices(path, choices)
+        gc.collect()  # the modules that were tried hold whole copies of the weights
     logger.info(f"{name} uses {choices}.")
     if choices.loss >= LOSS_BUDGET:
         logger.warning(f"{precision} makes {name} measurably worse. --neuron.precision auto would not.")

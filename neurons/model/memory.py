@@ -21,6 +21,9 @@ def loading() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            # This pair makes every object old, or the next collection would go over them all.
+            gc.freeze()
+            gc.unfreeze()
             gc.enable()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)

@@ -12,7 +12,7 @@ from neurons.model.language_model import Job, LanguageModel, Places
 from neurons.server.answers import Chunk, LMAnswer, NextAnswer, require_finite
 from neurons.server.stream import CacheBudget, Stream
 from protocol.synapse import STANDARD_VOCAB_SIZE, LMReply, Query, Reply
-from protocol.vocab.standard import standard_vocabulary
+from protocol.vocab.standard import is_standard
 from protocol.vocab.translation import Boundary, Translator
 
 __all__ = ["Job", "Responder", "Stream"]
@@ -28,12 +28,10 @@ class Responder:
         tokenizer = model.tokenizer
         self.vocabulary = tokenizer.vocabulary
         self.budget = CacheBudget(max(CACHE_BYTES, CACHE_TOKENS * model.network.cache_bytes_per_token))
-        tokens, standard = tokenizer.tokens, standard_vocabulary()
-        first, extra = tokens[:STANDARD_VOCAB_SIZE], tokens[STANDARD_VOCAB_SIZE:]
-        agrees = first == standard.tokens and tokenizer.eos == standard.eos and not any(extra)
+        tokens = tokenizer.tokens
         self._translator = (
             None
-            if agrees
+            if is_standard(tokens, tokenizer.eos)
             else Translator(tokens, tokenizer.eos, tokenizer.encode_bytes, tokenizer.spelling.ends_words)
         )
 

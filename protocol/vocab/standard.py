@@ -7,11 +7,13 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from protocol.errors import InputError
-from protocol.synapse import STANDARD_VOCAB_SIZE
+from protocol.synapse import STANDARD_VOCAB_SIZE, Vocabulary
 from protocol.vocab.spelling import BYTE_TO_LETTER, byte_level
 
 REPOSITORY = "openai-community/gpt2"
 FILE = "tokenizer.json"
+DIGEST = "d49cf083bc6e138b4ba2baf8e9f15d9698ebea9eb8643eb98f14d64c38f404aa"  # of a Vocabulary of its tokens
+EOS = STANDARD_VOCAB_SIZE - 1
 
 
 class StandardVocabulary:
@@ -21,7 +23,7 @@ class StandardVocabulary:
         except Exception as error:  # tokenizers raises nothing narrower
             raise InputError(f"{path} is damaged ({error}). Delete it, and it is fetched again.") from error
         self._tokenizer.encode_special_tokens = True
-        self.eos: int = STANDARD_VOCAB_SIZE - 1
+        self.eos = EOS
         pieces = (self._tokenizer.id_to_token(token) or "" for token in range(self.eos))
         self.tokens: tuple[bytes, ...] = (*map(byte_level, pieces), b"")
 
@@ -45,6 +47,12 @@ class StandardVocabulary:
     @cached_property
     def _ids(self) -> dict[bytes, int]:
         return {data: token for token, data in enumerate(self.tokens) if data}
+
+
+def is_standard(tokens: tuple[bytes, ...], eos: int | None) -> bool:
+    """Whether a tokenizer needs no translation. By hash, so that such a server never loads the file."""
+    first, extra = tokens[:STANDARD_VOCAB_SIZE], tokens[STANDARD_VOCAB_SIZE:]
+    return eos == EOS and not any(extra) and Vocabulary(first).digest.hex() == DIGEST
 
 
 @cache

@@ -10,7 +10,7 @@ from protocol.vocab.alignment import token_ends
 from protocol.vocab.phrases import NO_TOKEN, Phrasebook
 from protocol.vocab.segment import Segmenter
 from protocol.vocab.spelling import find_spelling
-from protocol.vocab.standard import standard_vocabulary
+from protocol.vocab.standard import is_standard, standard_vocabulary
 from protocol.vocab.translation import Boundary, Translator
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -109,3 +109,12 @@ def test_no_boundary_holds_a_later_byte_or_lacks_an_earlier_one(standard):
         for end, boundary in enumerate(boundaries, 1):
             known = b"".join(tokens[token] for token in ids[: boundary.known])
             assert known + boundary.seen == standard.decode(row[:end])
+
+
+def test_only_gpt2s_own_tokens_go_untranslated():
+    tokens = standard_vocabulary().tokens
+    assert is_standard(tokens, 50_256)
+    assert is_standard((*tokens, b""), 50_256)
+    assert not is_standard((*tokens, b"more"), 50_256)
+    assert not is_standard((tokens[1], tokens[0], *tokens[2:]), 50_256)
+    assert not is_standard(tokens, 0)
