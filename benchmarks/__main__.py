@@ -17,6 +17,7 @@ def main() -> int:
         "names", nargs="*", metavar="NAME", default=DEFAULT, help=f"default: {' '.join(DEFAULT)}"
     )
     parser.add_argument("--list", action="store_true", help="name every benchmark, and run none")
+    parser.add_argument("--text", help="UTF-8 text for the benchmarks that read some")
     flags = parser.parse_args()
     if flags.list:
         for name, source in known.items():
@@ -24,9 +25,9 @@ def main() -> int:
         return 0
     if unknown := [name for name in flags.names if name not in known]:
         parser.error(f"no benchmark is called {unknown[0]}; choose from {', '.join(known)}")
-    return max(
-        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode != 0 for name in flags.names
-    )
+    text = ["--text", flags.text] if flags.text else []
+    lines = [[sys.executable, "-m", f"benchmarks.{name}", *text] for name in flags.names]
+    return max(subprocess.run(line).returncode != 0 for line in lines)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@ import contextlib
 from benchmarks.processes import scratch_home
 from neurons.commands.core_validator import CoreValidator
 from neurons.corpus.supply import Supply
-from neurons.model.loading import load_model
 from neurons.validator.challenges import draw_challenges
 from neurons.validator.examiner import Examiner
-from neurons.validator.reference import Reference
+from neurons.validator.reference import load_reference
 from protocol import Dendrite
 
 
@@ -17,7 +16,7 @@ async def validator(text, *flags):
     """Yields an examiner, and a function that draws a step's challenges for so many peers."""
     settings = CoreValidator.parse([f"--dataset.path={text}", "--dataset.seed=1", *flags])
     streams = settings.neuron.asks("stream")
-    reference = Reference(load_model(settings.stream.reference, settings.neuron)) if streams else None
+    reference = load_reference(settings) if streams else None
     examiner = Examiner(Dendrite(timeout=settings.dendrite.timeout), reference, settings.stream.timeout)
     with scratch_home() as folder, contextlib.closing(Supply(settings.dataset, folder, reuse=True)) as supply:
         try:

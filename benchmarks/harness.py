@@ -79,5 +79,5 @@ def data_file(path: str) -> Path:
     """For argparse: a path, or the name of a file of public data beside the checkout."""
     found = next((file for file in (Path(path), DATA / path) if file.is_file()), None)
     if found is None:
-        raise SystemExit(f"{path} is not a file, here or in {DATA}. Give the path of some UTF-8 text.")
+        raise SystemExit(f"{path} is not a file, here or in {DATA}. Give some UTF-8 text with --text FILE.")
     return found

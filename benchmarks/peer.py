@@ -29,7 +29,7 @@ def import_openvino():
     try:
         import openvino
     except ImportError:
-        raise SystemExit("This benchmark needs OpenVINO: pip install -e '.[bench]'") from None
+        raise SystemExit("This benchmark needs OpenVINO. Add the extra: ./run install bench") from None
     return openvino
 
 

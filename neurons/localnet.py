@@ -13,6 +13,7 @@ from typing import Any
 from loguru import logger
 
 from utils.lifecycle import PARENT_VARIABLE
+from utils.log import many
 
 READY = b"Server ready"
 POLL_SECONDS = 0.1
@@ -83,7 +84,7 @@ def run_localnet(
     servers: list[_Server] = []
     validator = None
     try:
-        logger.info(f"Starting {len(models)} server{'s' * (len(models) != 1)} on {cores()} cores")
+        logger.info(f"Starting {many(len(models), 'server')} on {many(cores(), 'core')}")
         threads = max(1, cores() // len(models))
         for model in models:
             servers.append(_Server(model, server_flags, threads, verbose))

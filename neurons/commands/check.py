@@ -16,6 +16,7 @@ from neurons.config.dataset import ValidatorDataset
 from neurons.config.network import Network
 from neurons.diagnosis.findings import Findings
 from protocol.errors import InputError
+from utils.log import many
 from utils.settings import Command
 
 CHECK_FORMAT = 1
@@ -98,7 +99,7 @@ class Check(Command):
                 yield " " * len(lead), finding.fix, ""
         problems, warnings = findings.count("problem"), findings.count("warning")
         if problems:
-            text = f"not ready: {problems} problem{'s' * (problems != 1)} to fix."
+            text = f"not ready: {many(problems, 'problem')} to fix."
         else:
-            text = "ready" + (f", with {warnings} warning{'s' * (warnings != 1)}." if warnings else ".")
+            text = "ready" + (f", with {many(warnings, 'warning')}." if warnings else ".")
         yield "Verdict: ", text, f"bold {STYLES[verdict]}"

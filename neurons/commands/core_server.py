@@ -37,6 +37,7 @@ class CoreServer(Command):
         from neurons.network import join
         from neurons.presence import Presence
         from neurons.server.listening import check_bindable
+        from neurons.server.metrics import loss_observer
         from neurons.server.serve import serve
         from neurons.server.worker import Worker
         from utils.lifecycle import run_until_stopped
@@ -62,6 +63,7 @@ class CoreServer(Command):
 
                 model = load_model(name, self.neuron)
                 responder, precision = Responder(model), model.precision
+            responder.observe = loss_observer(metrics)
             worker = Worker()
             stack.callback(worker.stop)
             service = ModelService(declared, responder, worker)

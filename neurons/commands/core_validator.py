@@ -2,16 +2,12 @@
 
 import contextlib
 import os
-from typing import TYPE_CHECKING
 
 from loguru import logger
 
 from neurons.config.validator import ValidatorSettings
 from neurons.wallet import DEFAULT_HOTKEY, claim_hotkey
 from protocol.errors import InputError, QueryError
-
-if TYPE_CHECKING:
-    from neurons.validator.reference import Reference
 
 
 class CoreValidator(ValidatorSettings):
@@ -26,6 +22,7 @@ class CoreValidator(ValidatorSettings):
         from neurons.validator.examiner import Examiner
         from neurons.validator.loop import Validator
         from neurons.validator.metrics import ValidatorMetrics
+        from neurons.validator.reference import load_reference
         from neurons.validator.saved import state_folder
         from protocol.dendrite import Dendrite
         from utils.lifecycle import run_until_stopped
@@ -45,7 +42,7 @@ class CoreValidator(ValidatorSettings):
                 stack.enter_context(serve_dashboard(self.dashboard, lambda: folder))
             supply = Supply(self.dataset, folder, reuse=self.dataset.reuse or not membership.chartered)
             stack.callback(supply.close)
-            reference = self._load_reference() if self.neuron.asks("stream") else None
+            reference = load_reference(self) if self.neuron.asks("stream") else None
             board = scoreboard.load(folder, restart=self.neuron.restart)
             if reference and board.stream.use_reference(self.stream.reference):
                 logger.warning("The reference model has changed, so every peer's bits per byte start again")
@@ -79,12 +76,3 @@ class CoreValidator(ValidatorSettings):
             folder = next(parent for parent in path.absolute().parents if parent.exists())
             if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise InputError(f"--report.path {path} is not a file that can be written.")
-
-    def _load_reference(self) -> "Reference":
-        from neurons.model.loading import load_model
-        from neurons.validator.reference import Reference
-
-        try:
-            return Reference(load_model(self.stream.reference, self.neuron))
-        except InputError as error:
-            raise InputError(f"--stream.reference: {error}") from error

@@ -8,7 +8,7 @@ from neurons.config.common import JsonFlag, Logging, UserPath
 from neurons.config.dataset import Dataset, TokenEncoding
 from neurons.config.validator import ValidatorSettings
 from protocol.errors import InputError
-from utils.log import printable
+from utils.log import many, printable
 from utils.settings import Command
 
 MAX_LISTED_FILES = 10
@@ -67,11 +67,11 @@ def _lines(report: dict[str, Any]) -> list[str]:
     files, about = report["skipped_files"], "" if report["tokens_exact"] else "about "
     skipped = [f"{file['path']}: {file['reason']}" for file in files[:MAX_LISTED_FILES]]
     if len(files) > MAX_LISTED_FILES:
-        skipped.append(f"and {_many(len(files) - MAX_LISTED_FILES, 'more file')}; --json lists them")
+        skipped.append(f"and {many(len(files) - MAX_LISTED_FILES, 'more file')}; --json lists them")
     if short := report["skipped"]:
-        skipped.insert(0, f"{_many(short, 'document')} under two tokens, first at {report['first_skipped']}")
+        skipped.insert(0, f"{many(short, 'document')} under two tokens, first at {report['first_skipped']}")
     sections = {
-        "Documents": [f"{report['documents']:,} in {_many(report['sources'], 'source')}"],
+        "Documents": [f"{report['documents']:,} in {many(report['sources'], 'source')}"],
         "Bytes": [f"{report['bytes']:,}"],
         "Tokens": [f"{about}{report['tokens']:,} ({report['tokenizer']})"],
         "Lengths": [
@@ -79,17 +79,13 @@ def _lines(report: dict[str, Any]) -> list[str]:
         ],
         "Skipped": skipped or ["nothing"],
         "Validator": [
-            f"{'about' if steps else 'under'} {_many(steps or 1, 'step')} with {_many(peers, 'peer')}"
+            f"{'about' if steps else 'under'} {many(steps or 1, 'step')} with {many(peers, 'peer')}"
             for peers, steps in report["steps_by_peers"].items()
         ],
     }
     return [
         f"{'' if at else name:<11}{line}" for name, lines in sections.items() for at, line in enumerate(lines)
     ]
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class Prepare(Command):
@@ -124,6 +120,6 @@ class Prepare(Command):
             print(json.dumps({"format": 1} | asdict(done), indent=1))
             return
         short = f" ({done.short_documents:,} under two tokens)" if done.short_documents else ""
-        what = f"{_many(done.documents, 'document')}{short} and {done.tokens:,} tokens of {done.tokenizer}"
-        shards = f"{_many(done.shards, 'shard')}, {done.shard_bytes:,} bytes as {done.encoding}"
+        what = f"{many(done.documents, 'document')}{short} and {done.tokens:,} tokens of {done.tokenizer}"
+        shards = f"{many(done.shards, 'shard')}, {done.shard_bytes:,} bytes as {done.encoding}"
         print(printable(f"Wrote {what} to {self.output}: {shards}."))

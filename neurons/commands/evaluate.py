@@ -63,10 +63,16 @@ class Eval(Command):
         from rich.text import Text
 
         from neurons.corpus.sources import find_sources
-        from neurons.training.questions import read_questions
+        from neurons.training.questions import holds_questions, read_questions
 
-        # A folder of questions may have a README.
-        files = [each.path for each in find_sources([path]).sources if each.named or each.kind != "text"]
+        # A folder of questions may also have a README, or a dataset_info.json.
+        files = [
+            each.path
+            for each in find_sources([path]).sources
+            if each.named
+            or each.kind not in ("text", "json")
+            or holds_questions(each.path, self.dataset.encoding)
+        ]
         questions = [question for file in files for question in read_questions(file, self.dataset.encoding)]
         if not questions:
             raise InputError(f"{path} holds no questions.")

@@ -56,7 +56,7 @@ class Train(Command):
             print(f"logitnet train: {error}", file=sys.stderr)
             return 1
         print(json.dumps({"format": 1, **asdict(summary)}) if self.as_json else _describe(summary))
-        return 0
+        return 0 if summary.finished else 1
 
 
 def _own(path: Path, rank: int) -> Path:

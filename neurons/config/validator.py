@@ -8,11 +8,12 @@ from neurons.config.common import Compute, Logging, Prometheus, UserPath, Wallet
 from neurons.config.dashboard import Dashboard
 from neurons.config.dataset import ValidatorDataset
 from neurons.config.network import Network, Registry
+from protocol.synapse import DEFAULT_LM_TOPK, DEFAULT_NEXT_TOPK, STANDARD_VOCAB_SIZE
 from utils.settings import Command, Section
 
 Rule = Literal["stream", "next"]
 SYNAPSES = ("next", "lm", "stream")
-TopK = Annotated[int, Field(ge=1, le=50_257)]
+TopK = Annotated[int, Field(ge=1, le=STANDARD_VOCAB_SIZE)]
 
 
 def _synapses(given: object) -> str:
@@ -57,9 +58,9 @@ class ValidatorNeuron(Compute):
 class Nucleus(Section):
     topk: PositiveInt = 20
     """Peers asked in a step."""
-    next_topk: TopK = 4_096
+    next_topk: TopK = DEFAULT_NEXT_TOPK
     """Phrases that TextCausalLMNext lists for a row."""
-    lm_topk: TopK = 512
+    lm_topk: TopK = DEFAULT_LM_TOPK
     """Tokens that TextCausalLM lists for a position."""
 
 

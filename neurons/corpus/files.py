@@ -100,8 +100,12 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     codec = _detect(path, head, encoding)
     decoder = codecs.getincrementaldecoder(codec)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
+    line, undecided = 1, head.isascii() and not codec.startswith("utf-")
     for chunk in chain([head], chunks, [None]):
+        if undecided and chunk and not chunk.isascii():  # the first bytes that can tell UTF-8 from the flag's
+            undecided = False
+            if not _decoded(chunk, "utf-8").isascii():
+                codec, decoder = "utf-8", codecs.getincrementaldecoder("utf-8")()
         try:
             text = newlines.decode(decoder.decode(chunk or b"", chunk is None), chunk is None)
         except UnicodeError as error:

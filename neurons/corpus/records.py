@@ -17,7 +17,7 @@ def read_records(path: Path, *, encoding: str | None = None, names: Collection[s
         case "jsonl":
             return read_json_lines(path, encoding)
         case "json":
-            return read_json(path, encoding)
+            return read_json(path, encoding, names)
         case "csv":
             return read_delimited(path, encoding, names)
         case "parquet":

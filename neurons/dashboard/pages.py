@@ -14,11 +14,11 @@ from markupsafe import Markup
 
 from neurons.dashboard.history import History
 from neurons.diagnosis.reasons import label, reasons
+from neurons.validator.report import Report
 from neurons.validator.summary import short_key, summarise
 from neurons.validator.table import TIME, corpus_line
 from utils.log import printable
 
-Report = dict[str, Any]
 Entry = dict[str, Any]
 
 LOSS = {"stream": "bpb", "next": "nvLoss"}

@@ -3,16 +3,15 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from neurons.diagnosis.reasons import Reason, label, reasons
+from neurons.validator.report import Report
 from neurons.validator.summary import Summary, SummaryError, decode, short_key, summarise
 from protocol.consensus import KAPPA
 from protocol.errors import InputError
 from protocol.identity import is_address
 from protocol.metagraph import Metagraph
-
-Report = dict[str, Any]
+from utils.log import many
 
 UNCLIPPED = 0.99  # a share of the weight that is too near the whole to speak of clipping
 LEAST_PREFIX = 4
@@ -51,7 +50,13 @@ class Explanation:
         """Whether the network's rules cost the peer more than anything that the first validator found."""
         if not self.opinions:
             return True
-        return self.network[0].kept < min(1, self.opinions[0].reasons[0].kept) or self.network[0].kept < 0
+        ours, theirs = self.network[0], self.opinions[0].reasons[0]
+        # With no validator at work, waiting would not help a peer that an old report calls new.
+        return (
+            ours.kept < min(1, theirs.kept)
+            or ours.kept < 0
+            or (ours.cause, theirs.cause) == ("no weights", "new")
+        )
 
     @property
     def cause(self) -> str:
@@ -158,8 +163,9 @@ def _consensus(peer: Peer, metagraph: Metagraph, incentive: float) -> Reason:
     votes = metagraph.votes(peer.hotkey)
     given = sum(vote.stake_share * vote.weight for vote in votes)
     left = sum(vote.stake_share * vote.clipped for vote in votes)
-    result = f"Its incentive is {incentive:.3f}, from the published weights of {len(votes)} validator"
-    result += "s" * (len(votes) != 1)
+    result = (
+        f"Its incentive is {incentive:.3f}, from the published weights of {many(len(votes), 'validator')}"
+    )
     if left >= UNCLIPPED * given:
         return Reason("consensus", f"{result}; nothing is clipped.")
     kappa = metagraph.charter.kappa if metagraph.charter else KAPPA

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from neurons.diagnosis.remedies import remedy
 from neurons.validator import credit
 from neurons.validator.averages import ALPHA
-from neurons.validator.stream_board import CHAMPION_ANSWERS, CHAMPION_FAILURES
+from neurons.validator.stream_board import CHAMPION_ANSWERS, CHAMPION_LAPSES
 from neurons.validator.summary import Standing, Summary, short_key
+from utils.log import many
 
 WARM = 0.95
 OFTEN = 0.2  # past this, what failures are charged also spoils the loss, so they come before it
@@ -36,18 +37,6 @@ def reasons(summary: Summary, hotkey: str, names: Mapping[str, str]) -> list[Rea
     return sorted(found, key=lambda reason: reason.kept)
 
 
-def _steps(count: int) -> str:
-    return f"{count:,} step{'s' * (count != 1)}"
-
-
-def _worth(loss: float, other: float, rule: str) -> float:
-    """The value of one loss over that of another."""
-    if rule == "stream":
-        # Value is a power of the loss, so any scale that is clear of its floor gives the same ratio.
-        loss, other = 10 * loss, 10 * other
-    return credit.value(loss) / credit.value(other)
-
-
 @dataclass(frozen=True)
 class _Case:
     summary: Summary
@@ -66,6 +55,10 @@ class _Case:
             return f"{of.loss:.3f} nats of nvLoss"
         return f"{of.loss:.3f} ± {of.interval or 0:.3f} bits per byte"
 
+    def value(self, loss: float) -> float:
+        nats = math.log(2) * (self.summary.token_bytes or 1) if self.summary.rule == "stream" else 1
+        return credit.value(loss * nats)
+
     def failures(self) -> Iterator[Reason]:
         peer = self.peer
         if peer.status == "gone":
@@ -79,7 +72,7 @@ class _Case:
         if kind == "timeout":
             meaning += f" for the timeout of {self.summary.timeout:g} s"
         counts = ", ".join(f"{kind} {peer.failures[kind]:,}" for kind in kinds)
-        record = f"{sum(peer.failures.values()):,} of {_steps(peer.updates)} failed ({counts})"
+        record = f"{sum(peer.failures.values()):,} of {many(peer.updates, 'step')} failed ({counts})"
         if failing:
             yield Reason(kind, f"It {meaning}: {record}, and a failed step earns nothing. {fix}", 0)
         elif peer.missed < 1 - WARM:
@@ -95,7 +88,7 @@ class _Case:
         if peer is leader:
             yield Reason("leader", f"It has the lowest loss: {self.loss(peer)}.", 1)
             return
-        gap, worth = peer.loss - leader.loss, _worth(peer.loss, leader.loss, rule)
+        gap, worth = peer.loss - leader.loss, self.value(peer.loss) / self.value(leader.loss)
         margin = math.hypot(peer.interval or 0, leader.interval or 0)
         both = f"{self.loss(peer)}, against {leader.loss:.3f} for the leader, {self.name(leader)}"
         if rule == "next" and worth < LEVEL:
@@ -127,19 +120,27 @@ class _Case:
         if self.summary.rule != "stream" or not share:
             return
         prize = f"the champion's {share:.0%} of the weight"
-        if champion is None or champion.loss is None:
+        if self.summary.claimant == peer.key:
+            text = f"It dropped out while it held {prize}, and gets that back once it answers steadily again"
+            yield Reason("champion", f"{text}, unless another peer has beaten it by then.", RUNNER_UP)
+        elif champion is not peer and peer.missed * peer.warmth > CHAMPION_LAPSES:
+            text = f"A peer that fails over {CHAMPION_LAPSES:.0%} of its recent steps cannot hold {prize}."
+            yield Reason("champion", text, 1)
+        elif champion is None or champion.loss is None:
             yield Reason("no champion", f"Nobody holds {prize} yet; that takes {CHAMPION_ANSWERS} answers.")
         elif champion is peer:
             held = (peer.title or 0) / (sum(other.title or 0 for other in self.summary.peers) or 1)
             text = f"It holds the title, and with it {prize}."
             if held < WARM:
                 text += f" That passes from the last holder slowly, and {held:.0%} of it has so far."
+            if self.summary.claimant:
+                text += " The last holder dropped out, and takes it back if it returns soon, unbeaten."
             yield Reason("holds title", text, 1 if held >= WARM else 1 - share * (1 - held))
         else:
             needs = (
                 f"To take it, a peer needs {CHAMPION_ANSWERS} answers and a loss plus interval under "
                 f"{(1 - credit.CHAMPION_MARGIN) * champion.loss:.3f}, which is {credit.CHAMPION_MARGIN:.0%} "
-                f"below the holder's; or the holder must fail {CHAMPION_FAILURES} times running."
+                "below the holder's; or the holder must leave, or keep failing."
             )
             holder = f"{self.name(champion)} holds {prize}"
             if peer.loss is None or not peer.answers:
@@ -156,7 +157,7 @@ class _Case:
     def warmth(self) -> Iterator[Reason]:
         peer = self.peer
         if peer.warmth >= WARM:
-            yield Reason("warm", f"Its average is fully warmed up, after {_steps(peer.updates)}.")
+            yield Reason("warm", f"Its average is fully warmed up, after {many(peer.updates, 'step')}.")
             return
         if not peer.updates:
             yield Reason("new", "It is new, and has not been asked yet. Its weight starts at zero.", 0)
@@ -165,8 +166,8 @@ class _Case:
         warmest = max(other.warmth for other in self.summary.peers)
         kept = peer.warmth / warmest if warmest else 1
         left = math.ceil(math.log((1 - WARM) / (1 - peer.warmth)) / math.log(1 - ALPHA))
-        progress = f"after {_steps(peer.updates)} its average is {peer.warmth:.0%} warmed up"
-        rest = f"It reaches {WARM:.0%} once it has been asked in {_steps(left)} more."
+        progress = f"after {many(peer.updates, 'step')} its average is {peer.warmth:.0%} warmed up"
+        rest = f"It reaches {WARM:.0%} once it has been asked in {many(left, 'step')} more."
         if kept >= WARM:
             yield Reason("warming", f"{progress.capitalize()}, like those of the others. {rest}")
         else:

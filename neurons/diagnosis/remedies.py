@@ -1,6 +1,7 @@
 """What each failure means, and what a server's operator can do about it."""
 
 from neurons.validator.outcome import SUSPECT
+from neurons.validator.stream_board import PROBATION_ANSWERS
 from protocol.errors import FailureKind
 
 # A status, then the words that follow "the server", then the fix.
@@ -43,7 +44,7 @@ REMEDIES: dict[str, tuple[str, str]] = {
     ),
     SUSPECT: (
         "predicts so well that it has very likely seen the text",
-        "Score it on private text, with --dataset.path.",
+        f"Score it on private text, with --dataset.path; {PROBATION_ANSWERS} clean answers clear the mark.",
     ),
 }
 

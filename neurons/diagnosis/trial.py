@@ -13,11 +13,11 @@ from neurons.diagnosis.remedies import remedy
 from neurons.validator.challenges import draw_challenges
 from neurons.validator.examiner import Challenge, Examiner
 from neurons.validator.outcome import Failure, Outcome
-from neurons.validator.reference import Reference
+from neurons.validator.reference import Reference, load_reference
 from neurons.validator.stream_board import StreamBoard
 from protocol.dendrite import Dendrite
 from protocol.endpoint import Endpoint
-from protocol.errors import FailureKind, InputError
+from protocol.errors import FailureKind
 from protocol.identity import Hotkey
 
 PATIENCE = 5  # times the timeout, so that a slow server learns by how much it is late
@@ -61,7 +61,9 @@ class Trial:
         return outcome.forward_failure
 
     async def stream(self) -> Failure | None:
-        outcome = await self._examine(self._reference(), dataclasses.replace(self.challenge, query=None))
+        outcome = await self._examine(
+            load_reference(self.settings), dataclasses.replace(self.challenge, query=None)
+        )
         if outcome.stream and not outcome.stream_failure:
             self._time(STREAM, "streamTime", outcome.stream.seconds, self.settings.stream.timeout)
             self._judge(outcome)
@@ -80,14 +82,6 @@ class Trial:
             return await examiner.examine(self.endpoint, challenge)
         finally:
             await examiner.close()
-
-    def _reference(self) -> Reference:
-        from neurons.model.loading import load_model
-
-        try:
-            return Reference(load_model(self.settings.stream.reference, self.settings.neuron))
-        except InputError as error:
-            raise InputError(f"--stream.reference: {error}") from error
 
     def _time(self, name: str, key: str, seconds: float, timeout: float) -> None:
         self.findings.figures[key] = seconds

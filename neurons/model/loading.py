@@ -1,4 +1,4 @@
-"""From a hub name or a folder to a tokenizer, a plain model for training, or a tuned one for inference."""
+"""From a hub name or a folder to a plain model for training, or a tuned one for inference."""
 
 import gc
 from importlib.util import find_spec
@@ -21,10 +21,6 @@ from neurons.model.tuning import LOSS_BUDGET, Choices, apply, choose, worth_meas
 from protocol.errors import InputError
 
 FREE_SHARE = 0.85  # of a GPU's free memory, the most that weights may take
-
-
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
-    return read_tokenizer(name, trust_remote_code)
 
 
 def load_pretrained(name: str, compute: Compute) -> tuple[Any, Tokenizer]:
@@ -77,7 +73,7 @@ def _too_large(name: str, compute: Compute, device: torch.device) -> dict[str, A
     if shell.num_parameters() * (4 + 2) < FREE_SHARE * torch.cuda.mem_get_info(device)[0]:
         return {}
     if find_spec("accelerate") is None:
-        raise InputError(f"{name} is too large for one GPU in float32. Run `pip install 'logitnet[gpu]'`.")
+        raise InputError(f"{name} is too large for one GPU in float32. Add the extra: ./run install gpu")
     half = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     return {
         "dtype": half if compute.precision == "auto" else compute.precision,

@@ -1,5 +1,7 @@
 """The server's metrics. Labels come from fixed lists, never from a caller."""
 
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from protocol.admission import Admission
@@ -35,3 +37,10 @@ class ServerMetrics:
         self._queries.labels(synapse, outcome).inc()
         if outcome == "ok":
             self._seconds.labels(synapse).observe(seconds)
+
+
+def loss_observer(registry: CollectorRegistry) -> Callable[[str, float], None]:
+    gauge = Gauge(
+        "logitnet_server_loss", "Nats a token in the last TextCausalLM.", ["kind"], registry=registry
+    )
+    return lambda kind, loss: gauge.labels(kind).set(loss)

@@ -1,6 +1,6 @@
 """Computes a server's answers. Everything here is synchronous, and runs on the one worker thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ from protocol.synapse import STANDARD_VOCAB_SIZE, LMReply, Query, Reply
 from protocol.vocab.standard import is_standard
 from protocol.vocab.translation import Boundary, Translator
 
-__all__ = ["Job", "Responder", "Stream"]
-
 # Open streams may cache this many bytes, or this many tokens if a large model's take more.
 CACHE_BYTES = 2 << 30
 CACHE_TOKENS = 8_192
@@ -25,6 +23,7 @@ CACHE_TOKENS = 8_192
 class Responder:
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
+        self.observe: Callable[[str, float], None] = lambda kind, loss: None
         tokenizer = model.tokenizer
         self.vocabulary = tokenizer.vocabulary
         self.budget = CacheBudget(max(CACHE_BYTES, CACHE_TOKENS * model.network.cache_bytes_per_token))
@@ -59,7 +58,7 @@ class Responder:
         yield from self.model.predict(rows, keeps, use)
         reply = Reply(next_answer.reply() if next_answer else None, lm_answer.reply() if lm_answer else None)
         if reply.lm:
-            _log_losses(np.delete(native, lasts), reply.lm, query.tokens)
+            self._report_losses(np.delete(native, lasts), reply.lm, query.tokens)
         return reply
 
     def open_stream(self, contexts: Sequence[str]) -> Job[Stream]:
@@ -106,13 +105,20 @@ class Responder:
             for book in np.unique(books)
         ]
 
-
-def _log_losses(native: NDArray[np.float32], reply: LMReply, tokens: NDArray[np.integer]) -> None:
-    """`native` holds the probability that the model gave each of its own tokens."""
-    if tokens.shape[1] == 1 or not len(native):
-        return
-    listed = reply.probabilities[:, :-1]
-    floor = np.maximum(1 - listed.sum(-1), 0) / STANDARD_VOCAB_SIZE
-    translated = floor + listed.sum(-1, where=reply.tokens[:, :-1] == tokens[:, 1:, None].astype(np.uint16))
-    own, standard = (-np.log(np.maximum(p, 1e-30)).mean() for p in (native, translated))
-    logger.info(f"TextCausalLM, {len(tokens)} rows: native loss {own:.3f}, translated loss {standard:.3f}")
+    def _report_losses(
+        self, native: NDArray[np.float32], reply: LMReply, tokens: NDArray[np.integer]
+    ) -> None:
+        """`native` holds the probability that the model gave each of its own tokens."""
+        if tokens.shape[1] == 1 or not len(native):
+            return
+        listed = reply.probabilities[:, :-1]
+        floor = np.maximum(1 - listed.sum(-1), 0) / STANDARD_VOCAB_SIZE
+        translated = floor + listed.sum(
+            -1, where=reply.tokens[:, :-1] == tokens[:, 1:, None].astype(np.uint16)
+        )
+        own, standard = (-np.log(np.maximum(p, 1e-30)).mean() for p in (native, translated))
+        logger.info(
+            f"TextCausalLM, {len(tokens)} rows: native loss {own:.3f}, translated loss {standard:.3f}"
+        )
+        self.observe("native", own)
+        self.observe("translated", standard)

@@ -22,7 +22,7 @@ class ModelService:
     def swap(self, model: LanguageModel) -> None:
         """Serve other weights from now on. Work that has begun keeps those it began with."""
         responder = Responder(model)
-        responder.budget = self._responder.budget
+        responder.budget, responder.observe = self._responder.budget, self._responder.observe
         self._responder = responder
 
     async def forward(self, query: Query, stake: float) -> Reply:

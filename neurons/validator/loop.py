@@ -25,6 +25,7 @@ from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind
 from protocol.registry.records import MAX_WEIGHTS
 from protocol.storage import write_atomic
+from utils.log import many
 
 IDLE_SECONDS = 1  # the least time for a step with nobody to ask
 
@@ -75,7 +76,7 @@ class Validator:
                 await self.publish()
                 await self._examiner.close()
                 text = corpus_line(dataclasses.asdict(self._supply.stats()))
-                logger.info(f"Validator stopped after {steps} step{'s' * (steps != 1)}. {text}")
+                logger.info(f"Validator stopped after {many(steps, 'step')}. {text}")
 
     async def step(self) -> Report:
         servers = {server.hotkey: server for server in (await self._presence.refresh()).servers}

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from neurons.config.validator import ValidatorSettings
 from neurons.corpus.supply import Row
+from neurons.model import memory
 from neurons.validator.code_length import LACKING_BITS
 from protocol.errors import InputError
 from protocol.vocab.sandbox import SandboxedSegmenter
@@ -47,3 +49,13 @@ class Reference:
     async def close(self) -> None:
         await self._segmenter.rest()
         self._thread.shutdown(cancel_futures=True)
+
+
+def load_reference(settings: ValidatorSettings) -> Reference:
+    with memory.loading():
+        from neurons.model.loading import load_model
+
+        try:
+            return Reference(load_model(settings.stream.reference, settings.neuron))
+        except InputError as error:
+            raise InputError(f"--stream.reference: {error}") from error

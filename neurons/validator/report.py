@@ -44,6 +44,8 @@ def build_report(board: Scoreboard, neuron: ValidatorNeuron, first_step: int, **
         "time": time.time(),
         **facts,
         "champion": board.stream.champion if neuron.rule == "stream" else None,
+        "claimant": next(iter(board.stream.claims), None) if neuron.rule == "stream" else None,
+        "token_bytes": board.stream.token_bytes,
         "champion_share": neuron.champion_share,
         "reference": {"model": board.stream.reference or None, "bpb": board.stream.reference_bpb},
         "peers": [{"rank": rank, **peer} for rank, peer in enumerate(peers, 1)],

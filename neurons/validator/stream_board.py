@@ -45,8 +45,7 @@ class StreamBoard:
     reference: str = ""  # the model that `excess` is measured against
     peers: dict[str, StreamStanding] = field(default_factory=dict)
     champion: str | None = None
-    claimant: str | None = None  # a holder that dropped out
-    claim_steps: int = 0  # left to it
+    claims: dict[str, int] = field(default_factory=dict)  # holders that dropped out, in order: steps left
     pooled_bits: Ema = field(default_factory=Ema)  # the reference's, over all peers' rows
     pooled_bytes: Ema = field(default_factory=Ema)
     pooled_tokens: Ema = field(default_factory=Ema)
@@ -62,17 +61,22 @@ class StreamBoard:
         # A weak newcomer's aborts are priced before its ratio is known, and must not flatter it.
         return greatest_mean(peer.excess, peer.finished) + self.reference_bpb
 
+    @property
+    def token_bytes(self) -> float | None:
+        """The bytes in a standard token of the text."""
+        return self.pooled_bytes.total / self.pooled_tokens.total if self.pooled_tokens.total else None
+
     def loss(self, hotkey: str) -> float | None:
         """The peer's running loss in nats per standard token."""
         bpb = self.bpb(hotkey)
-        return None if bpb is None else bpb * math.log(2) * self.pooled_bytes.total / self.pooled_tokens.total
+        return None if bpb is None else bpb * math.log(2) * (self.token_bytes or 0)
 
     def use_reference(self, name: str) -> bool:
         """True if that restarted the running bits, which mean nothing against another model."""
         changed, self.reference = self.reference not in ("", name), name
         if changed:
             self.pooled_bits, self.pooled_bytes, self.pooled_tokens = Ema(), Ema(), Ema()
-            self.champion = self.claimant = None
+            self.champion, self.claims = None, {}
             for peer in self.peers.values():
                 peer.excess, peer.finished, peer.answers = Rate(), Ema(), 0
         return changed
@@ -113,6 +117,7 @@ class StreamBoard:
         if (ratio := bits.sum() / score.reference.sum()) < suspect_ratio:
             # Kept out, or one looked-up challenge would flatter the many honest ones after it.
             peer.probation, peer.value, peer.title = PROBATION_ANSWERS, Ema(), Ema()
+            self.claims.pop(hotkey, None)
             peer.failure = Failure(
                 SUSPECT,
                 f"took {ratio:.0%} of the reference's bits, so it has very likely seen this text. "
@@ -139,17 +144,19 @@ class StreamBoard:
     def _crown(self, registered: Collection[str]) -> None:
         upper, holder = self._bounds(registered, 1, CHAMPION_ANSWERS), self.champion
         # Without a claim, one restart would hand the title to a copy, and the margin would keep it there.
-        if self.claimant in upper:
-            holder, self.claimant = self.claimant, None
-        elif self.claim_steps:
-            self.claim_steps -= 1
-        else:
-            self.claimant = None
+        claims = {}
+        for hotkey, steps in self.claims.items():
+            if hotkey in upper:
+                holder = hotkey  # those after it only stood in for it
+                break
+            if steps:
+                claims[hotkey] = steps - 1
+        self.claims = claims
         holder_bpb = None
         if holder and holder in registered and self.peers[holder].dependable:
             holder_bpb = self.bpb(holder)
-        elif holder and not self.claimant and not self.peers[holder].suspect:
-            self.claimant, self.claim_steps = holder, CLAIM_STEPS
+        elif holder and not self.peers[holder].suspect:
+            self.claims[holder] = CLAIM_STEPS
         self.champion = credit.choose_champion(holder, holder_bpb, upper)
         for hotkey, peer in self.peers.items():
             peer.title.add(float(hotkey == self.champion))

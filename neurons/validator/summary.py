@@ -53,7 +53,9 @@ class Summary(_Checked):
     rule: Literal["stream", "next"]
     timeout: Annotated[float, Field(gt=0)]
     champion: Key | None
+    claimant: Key | None = None  # a holder that dropped out, and may come back to the title
     champion_share: Share
+    token_bytes: Annotated[float, Field(ge=0, le=1e3)] | None = None
     omitted: Count = 0  # peers that did not fit
     peers: Annotated[list[Standing], Field(max_length=MAX_PEERS)]
 
@@ -78,6 +80,8 @@ def summarise(report: dict[str, Any]) -> Summary:
         rule=report["rule"],
         timeout=report["timeout"],
         champion=report["champion"] and short_key(report["champion"]),
+        claimant=report["claimant"] and short_key(report["claimant"]),
+        token_bytes=_round(report["token_bytes"], DIGITS),
         champion_share=report["champion_share"],
         omitted=max(0, len(report["peers"]) - MAX_PEERS),
         peers=[_standing(peer, report["rule"] == "stream") for peer in report["peers"][:MAX_PEERS]],

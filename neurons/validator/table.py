@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from utils.log import printable
+from utils.log import many, printable
 
 Entry = dict[str, Any]
 
@@ -90,7 +90,7 @@ def footer(report: dict[str, Any]) -> list[str]:
 
 
 def corpus_line(corpus: dict[str, Any]) -> str:
-    facts = [f"{corpus['documents']:,} document{'s' * (corpus['documents'] != 1)}"]
+    facts = [many(corpus["documents"], "document")]
     if corpus["short_documents"]:
         facts.append(f"{corpus['short_documents']:,} skipped as under two tokens")
     if corpus["epoch"] > 1:

@@ -55,9 +55,7 @@ class PeerProcess:
 
     def __init__(self, settings: PeerSettings) -> None:
         if not importlib.util.find_spec("hivemind"):
-            raise InputError(
-                "a DHT needs hivemind. Install it with: pip install '.[swarm]', in logitnet's folder"
-            )
+            raise InputError("a DHT needs hivemind. Add the extra, in logitnet's folder: ./run install swarm")
         self._settings = settings
         self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._lock, self._closing = threading.Lock(), threading.Event()

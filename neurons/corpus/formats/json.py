@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from neurons.corpus.fields import TEXT, USUAL_NAMES
 from neurons.corpus.files import MAX_LINE_CHARS, read_lines, read_text, too_long
-from neurons.corpus.record import Record, make_record
+from neurons.corpus.record import Record, field_name, make_record
 from protocol.errors import InputError
 
 MAX_NESTING = 64
@@ -33,14 +34,15 @@ def read_json_lines(path: Path, encoding: str | None) -> Iterator[Record]:
             yield _record(value, where)
 
 
-def read_json(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_json(path: Path, encoding: str | None, names: Collection[str] = ()) -> Iterator[Record]:
     """An array of records, one under a key such as "data", or records one after another."""
     scanner = _Scanner(path, encoding)
+    texts = {*TEXT, *(set(names) - USUAL_NAMES)}  # an object with one of these is itself a record
     while first := scanner.peek():
-        if first == "[" or scanner.enter_wrapper():
+        if first == "[" or scanner.enter_wrapper(texts):
             yield from _array(scanner)
             if first != "[":
-                scanner.leave_wrapper()
+                scanner.leave_wrapper(texts)
         else:
             where = scanner.where
             yield _record(scanner.value(), where)
@@ -102,7 +104,7 @@ class _Scanner:
                     self._values += 1
                     return value
 
-    def enter_wrapper(self) -> bool:
+    def enter_wrapper(self, texts: set[str]) -> bool:
         """If the file opens with an object that keeps its records under a usual key, move to their array."""
         if self._values or self.peek() != "{":
             return False
@@ -117,20 +119,24 @@ class _Scanner:
                 continue  # the key belongs to an inner object
             except (ValueError, RecursionError):
                 break
-            if "text" in map(str.lower, before):
+            if any(field_name(key) in texts and isinstance(value, str) for key, value in before.items()):
                 break
             self._move(found.end())
             return True
         return False
 
-    def leave_wrapper(self) -> None:
+    def leave_wrapper(self, texts: set[str]) -> None:
         while self.peek() == ",":
             self.expect(",")
             key = str(self.value())
             self.expect(":")
             if self.peek() == "[" and key.lower() in WRAPPERS:
                 raise InputError(f"{self.where}: a second list of records, {key!r}. Keep one to a file.")
-            self.value()
+            if isinstance(self.value(), str) and field_name(key) in texts:
+                raise InputError(
+                    f"{self.where}: the text field {key!r} follows a list of records. If the object is one "
+                    "document, put it in an array."
+                )
         self.expect("}")
 
     def _move(self, to: int) -> None:

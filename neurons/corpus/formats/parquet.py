@@ -19,7 +19,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise InputError(f"reading {path} needs pyarrow: pip install 'logitnet[parquet]'.") from None
+        raise InputError(f"reading {path} needs pyarrow. Add the extra: ./run install parquet") from None
     with contextlib.ExitStack() as stack:
         unpacked = None
         if path.suffix.lower() in COMPRESSED:  # Parquet is read from its end, so it cannot be streamed

@@ -235,3 +235,20 @@ def test_parquet_without_pyarrow_names_the_extra(save, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InputError, match=r"logitnet\[parquet\]"):
         texts(path)
+
+
+def test_a_documents_list_of_tags_is_not_taken_for_its_text(tmp_path):
+    path = tmp_path / "one.json"
+    for field, flag in (("content", None), ("story", "story")):
+        path.write_text(json.dumps({field: "The real article.", "items": ["tag one", "tag two"]}))
+        assert texts(path, field=flag) == ["The real article."]
+    path.write_text(json.dumps({"items": ["tag one", "tag two"], "body": "The real article."}))
+    with pytest.raises(InputError, match="'body' follows a list"):
+        texts(path)
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+def test_a_long_ascii_beginning_does_not_decide_the_encoding(tmp_path, codec):
+    path = tmp_path / "late.txt"
+    path.write_bytes(("plain words\n" * 100_000 + "\ncafé naïve").encode(codec))
+    assert texts(path, encoding="cp1252")[-1] == "café naïve"

@@ -71,6 +71,16 @@ async def test_the_true_cause_comes_first_beside_the_validator_and_from_the_regi
         shutil.rmtree(home / "validators", ignore_errors=True)  # as on the server's own machine
 
 
+async def test_a_holder_that_dropped_out_and_its_stand_in_both_hear_of_the_claim(network, explain):
+    holder, stand_in = await network.serve(Honest()), await network.serve(Honest(0.8))
+    validator = network.validator(*QUICK)
+    await validator.steps(6)
+    await holder.axon.stop()
+    await validator.steps(3)
+    assert "gets that back" in json.dumps(explain(holder.key, "--json"))
+    assert "takes it back" in json.dumps(explain(stand_in.key, "--json"))
+
+
 async def test_under_the_next_rule_a_worse_model_is_told_so(network, explain):
     best, worse = await network.serve(Honest()), await network.serve(Honest(skill=0.3))
     await network.validator("--neuron.rule=next", "--neuron.synapses=next").steps(6)

@@ -70,6 +70,7 @@ def test_training_on_questions_raises_accuracy_which_is_shown_by_subject(model, 
         question["choices"][question["answer"]] = "yes"
     (path := tmp_path / "quiz").mkdir()
     (path / "README.md").write_text("Four questions.")
+    (path / "dataset_info.json").write_text('{"version": 3}')
     train(model, write_records(path / "q.jsonl", questions), tmp_path / "out", steps=20)
     before, result = (report("eval", name, "--mcq", path) for name in (model, tmp_path / "out"))
     assert (before["accuracy"], result["accuracy"]) == (0, 1)

@@ -35,7 +35,7 @@ def test_a_run_that_is_killed_and_stopped_ends_as_one_that_was_not(model, text, 
     settings = {"steps": 30, "checkpoint_every": 5, "validation_split": 0.2, "goldfish": True}
     whole, cut, log = tmp_path / "whole", tmp_path / "cut", tmp_path / "log"
     expected = train(model, text, whole, **settings)
-    for step, number, code in ((12, signal.SIGKILL, -9), (23, signal.SIGTERM, 0)):
+    for step, number, code in ((12, signal.SIGKILL, -9), (23, signal.SIGTERM, 1)):
         with background(log, train_line(model, text, cut, **settings), (step, number)) as process:
             process.join()
         assert process.exitcode == code, log.read_text()

@@ -171,6 +171,17 @@ def test_a_champion_that_restarts_gets_its_title_back_from_a_copy(away, holder):
     assert race(board, 1, owner=1.0, copy=0.999) == holder
 
 
+def test_a_successor_that_restarts_gets_its_title_back_too():
+    board = StreamBoard()
+    race(board, 5, first=0.95)
+    for step in range(12):
+        present = {"second": 0.9} | ({"copy": 0.899} if step > 5 else {})
+        board.update({key: streamed(bpb) for key, bpb in present.items()}, present, 0.25)
+    board.update({"copy": streamed(0.899)}, {"copy"}, 0.25)
+    assert (board.champion, list(board.claims)) == ("copy", ["first", "second"])
+    assert race(board, 1, second=0.9, copy=0.899) == "second"
+
+
 def test_a_champion_that_was_beaten_while_away_stays_beaten():
     board = StreamBoard()
     race(board, 5, owner=1.0)

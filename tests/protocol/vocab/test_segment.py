@@ -48,9 +48,9 @@ async def cut(vocabulary, context, span):
     ],
 )
 async def test_only_the_piece_that_fails_is_repaired(name, span, expected):
-    from neurons.model.loading import load_tokenizer
+    from neurons.model.sources import read_tokenizer
 
-    vocabulary = load_tokenizer(name).vocabulary
+    vocabulary = read_tokenizer(name, False).vocabulary
     pieces = spelled(vocabulary, await cut(vocabulary, "The capital of Canad", span))
     assert pieces == expected
 
