@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from tests.support import DISTILGPT2, GPT2, PYTHIA, SMOLLM2
 
@@ -18,5 +19,6 @@ MODEL = [*TOKENIZER, "generation_config.json", "model.safetensors"]
 FILES = {GPT2: MODEL, DISTILGPT2: MODEL, PYTHIA: MODEL, SMOLLM2: MODEL, "google-t5/t5-small": TOKENIZER}
 
 if __name__ == "__main__":
+    disable_progress_bars()
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda name: snapshot_download(name, allow_patterns=FILES[name]), FILES))

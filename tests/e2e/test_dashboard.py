@@ -183,5 +183,6 @@ def test_both_neurons_metrics_pass_promtool(localnet):
         assert re.search(
             rf'logitnet_{role}_queries_total{{outcome="ok",synapse="TextCausalLMStream"}} [1-9]', metrics
         )
+        assert re.search(rf"logitnet_{role}_loss{{.*}} [1-9]", metrics)
         names = set(re.findall(r'model="((?:[^"\\]|\\.)*)"', metrics))
         assert {name.replace("\\\\", "\\") for name in names} == (SHOWN if role == "validator" else {SCRIPT})

@@ -11,7 +11,7 @@ from neurons.network import join
 from protocol.charter import Charter
 from protocol.identity import Hotkey
 
-VALIDATOR = Hotkey.generate().address
+VALIDATOR = "5DfAtiQtVWJH6oyWkARe6Bq5CwNbMMt7dSha4XyNQKVXvckm"
 
 
 @pytest.fixture
