@@ -24,7 +24,8 @@ def exit_code(prog: str, work: Callable[[], int | None], *, serves: bool = False
     """
     if parent := os.environ.pop(PARENT_VARIABLE, None):
         threading.Thread(target=_follow, args=(int(parent),), daemon=True).start()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     try:
         return work() or 0
     except KeyboardInterrupt:

@@ -146,11 +146,11 @@ class StreamBoard:
         # Without a claim, one restart would hand the title to a copy, and the margin would keep it there.
         claims = {}
         for hotkey, steps in self.claims.items():
-            if hotkey in upper:
-                holder = hotkey  # those after it only stood in for it
+            if hotkey not in upper:
+                claims |= {hotkey: steps - 1} if steps else {}
+            elif credit.choose_champion(hotkey, self.bpb(hotkey), upper) == hotkey:
+                holder = hotkey  # back and unbeaten: those after it only stood in for it
                 break
-            if steps:
-                claims[hotkey] = steps - 1
         self.claims = claims
         holder_bpb = None
         if holder and holder in registered and self.peers[holder].dependable:

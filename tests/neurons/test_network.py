@@ -164,5 +164,5 @@ def test_a_dht_needs_a_charter_and_the_extra(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"--network\.charter"), local(port=0):
         pass
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"\[swarm\]"), chartered(tmp_path / "c", Network(), port=0):
+    with pytest.raises(InputError, match="install swarm"), chartered(tmp_path / "c", Network(), port=0):
         pass

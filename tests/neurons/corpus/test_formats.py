@@ -233,7 +233,7 @@ def test_records_keep_their_fields_and_line(save):
 def test_parquet_without_pyarrow_names_the_extra(save, monkeypatch):
     path = save("a.parquet", parquet(RECORDS))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r"logitnet\[parquet\]"):
+    with pytest.raises(InputError, match="install parquet"):
         texts(path)
 
 

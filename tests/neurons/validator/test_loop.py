@@ -251,7 +251,13 @@ async def test_the_sandbox_is_started_without_forking_this_interpreter(network):
 
 
 async def test_resources_level_off_while_ports_and_keys_rotate(network):
-    validator, process = network.validator("--neuron.rule=next", "--neuron.synapses=next"), psutil.Process()
+    flags = [
+        "--neuron.rule=next",
+        "--neuron.synapses=next",
+        "--dataset.batch_size=1",
+        "--nucleus.next_topk=8",
+    ]
+    validator, process = network.validator(*flags), psutil.Process()
     service, usage = Honest(), {}
     service.queries = collections.deque(maxlen=1)
     for turn in range(1, 401):
