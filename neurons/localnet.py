@@ -30,6 +30,8 @@ def _spawn(program: str, flags: Sequence[str], threads: int, **options: Any) -> 
         k: v for k, v in os.environ.items() if k == "LOGITNET_HOME" or not k.startswith("LOGITNET_")
     }
     environment.setdefault("OMP_NUM_THREADS", str(threads))
+    if sys.stderr.isatty():
+        environment.setdefault("TQDM_POSITION", "-1")  # the hub's switch for download bars in a pipe
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "neurons.cli", program, *flags],
         stdin=subprocess.DEVNULL,

@@ -83,6 +83,8 @@ def read_config(name: str, trust_remote_code: bool) -> Any:
 
 def read_weights(name: str, trust_remote_code: bool, **options: Any) -> Any:
     source = _locate(name)
+    if not Path(source).is_dir() and not _has_weights(source):
+        logger.info(f"Downloading {name}; this is done once.")
     with _explained(name, "weights"):
         loaded: Any = _cache_first(
             source,
@@ -138,6 +140,10 @@ def _cached(name: str, file: str) -> bool:
         raise InputError(f"{name!r} is neither a folder nor a model's name on the hub.") from None
 
 
+def _has_weights(name: str) -> bool:
+    return any(_cached(name, file) for file in _WEIGHTS)
+
+
 def _fetch_config(name: str) -> None:
     try:
         # With no network, a download logs five more tries over half a minute; this fails at once.
@@ -160,7 +166,7 @@ def _fetch_config(name: str) -> None:
 
 def _cache_first(source: str, read: Callable[[bool], T]) -> T:
     """A model that is downloaded starts with no request to the hub."""
-    if not Path(source).is_dir() and any(_cached(source, file) for file in _WEIGHTS):
+    if not Path(source).is_dir() and _has_weights(source):
         try:
             return read(True)
         except OSError:
