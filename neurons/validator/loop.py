@@ -52,6 +52,7 @@ class Validator:
         self._folder = state_folder(presence.hotkey.address)
         self._first_step = board.step + 1
         self._report: Report | None = None
+        self._published = False
 
     async def run(self) -> None:
         neuron, hotkey, membership = self._settings.neuron, self._presence.hotkey, self._presence.membership
@@ -66,7 +67,7 @@ class Validator:
                     report = await self.step()
                     if (steps := steps + 1) == neuron.max_steps:
                         break
-                    if steps == 1 or report["step"] % neuron.epoch_steps == 0:
+                    if not self._published or report["step"] % neuron.epoch_steps == 0:
                         await self.publish()
                     least = max(neuron.step_seconds, 0 if self._board.registered else IDLE_SECONDS)
                     await asyncio.sleep(began + least - time.monotonic())
@@ -142,4 +143,6 @@ class Validator:
             given = {hotkey: shares[hotkey] for hotkey in earners[:MAX_WEIGHTS]}
             membership, hotkey = self._presence.membership, self._presence.hotkey
             summary = encode(summarise(self._report))
-            await attempt("publish weights", lambda: membership.publish_weights(hotkey, given, summary))
+            self._published = await attempt(
+                "publish weights", lambda: membership.publish_weights(hotkey, given, summary)
+            )

@@ -42,6 +42,18 @@ async def test_a_lone_good_peer_gets_all_the_weight(network, rule):
     assert network.membership.metagraph().weights[network.hotkey.address].weights == {server.key: 1}
 
 
+async def test_a_validator_that_started_first_publishes_as_soon_as_a_peer_earns(network):
+    server, seen = await network.serve(Honest()), []
+    network.membership.withdraw(server.hotkey)
+
+    def watch(_):
+        seen.append(bool(network.membership.metagraph().weights))
+        network.membership.announce_server(server.hotkey, "late", server.endpoint.address, b"")
+
+    await network.validator(*NEXT, "--neuron.max_steps=3", viewers=[watch]).run()
+    assert seen == [False, False, True]
+
+
 @either_rule
 async def test_the_better_of_two_peers_ranks_first(network, rule):
     worse, better = await network.serve(Honest(0.3)), await network.serve(Honest())
