@@ -144,7 +144,7 @@ class StreamBoard:
     def _crown(self, registered: Collection[str]) -> None:
         upper, holder = self._bounds(registered, 1, CHAMPION_ANSWERS), self.champion
         # Without a claim, one restart would hand the title to a copy, and the margin would keep it there.
-        claims = {}
+        claims: dict[str, int] = {}
         for hotkey, steps in self.claims.items():
             if hotkey not in upper:
                 claims |= {hotkey: steps - 1} if steps else {}
