@@ -16,7 +16,7 @@ from protocol.errors import InputError
 from protocol.registry.base import Registry
 from protocol.registry.contacts import URL
 from protocol.registry.dht import DhtRegistry, PeerSettings
-from protocol.registry.sqlite import SqliteRegistry
+from protocol.registry.sqlite import open_embedded
 from protocol.storage import home
 
 PORTS = range(8190, 8290)
@@ -30,7 +30,7 @@ def open_registry(
     """The registry that the settings name, holding `charter` or a newer version of it."""
     if not (settings.url if visitor else settings.uses_dht):
         network = charter.network if charter else LOCAL_NETWORK
-        with SqliteRegistry(home() / "registry" / f"{network}.sqlite", network) as embedded:
+        with open_embedded(network) as embedded:
             if charter:
                 embedded.put(charter.encode())
             if charter and not visitor:

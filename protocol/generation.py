@@ -14,8 +14,7 @@ from protocol.endpoint import Endpoint
 from protocol.errors import InputError
 from protocol.metagraph import build_metagraph
 from protocol.panel import Panel
-from protocol.registry.sqlite import SqliteRegistry
-from protocol.storage import home
+from protocol.registry.sqlite import open_embedded
 from protocol.synapse import MAX_ROW_TOKENS, NextReply, Query
 from protocol.vocab.standard import standard_vocabulary
 
@@ -87,6 +86,6 @@ def choose(reply: NextReply, temperature: float, dice: np.random.Generator) -> t
 
 
 def _local_servers() -> dict[Endpoint, float]:
-    with SqliteRegistry(home() / "registry" / f"{LOCAL_NETWORK}.sqlite", LOCAL_NETWORK) as registry:
+    with open_embedded(LOCAL_NETWORK) as registry:
         metagraph = build_metagraph(registry.snapshot(), time.time())
     return {server.endpoint: server.incentive for server in metagraph.servers}

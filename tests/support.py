@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -36,6 +37,18 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(0.1)
     return result
+
+
+def all_ended(processes):
+    """Whether these psutil processes have exited, reaped or not."""
+
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
 
 
 class Process:

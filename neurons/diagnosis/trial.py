@@ -1,5 +1,6 @@
 """One validator step against one server, by the validator's own examiner and scoreboard."""
 
+import contextlib
 import dataclasses
 import tempfile
 from pathlib import Path
@@ -32,12 +33,11 @@ async def draw_challenge(settings: ValidatorSettings) -> Challenge:
     dataset = settings.dataset.model_copy(update={"seed": settings.dataset.seed or 0})
     logger.disable(Supply.__module__)  # its warnings about public and reused text are for validators
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            supply = Supply(dataset, Path(folder), reuse=True)
-            try:
-                return (await draw_challenges(supply, settings, 1))[0]
-            finally:
-                supply.close()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.closing(Supply(dataset, Path(folder), reuse=True)) as supply,
+        ):
+            return (await draw_challenges(supply, settings, 1))[0]
     finally:
         logger.enable(Supply.__module__)
 

@@ -2,26 +2,19 @@
 
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Gauge
 
 from protocol.admission import Admission
 from utils.log import printable
-from utils.metrics import LATENCY_BUCKETS
+from utils.metrics import QueryMetrics
 
 
 class ServerMetrics:
     def __init__(self, registry: CollectorRegistry, admission: Admission, hotkey: str, model: str) -> None:
         info = Gauge("logitnet_server_info", "Who this server is.", ["hotkey", "model"], registry=registry)
         info.labels(hotkey, printable(model)).set(1)
-        self._queries = Counter(
-            "logitnet_server_queries", "Queries received.", ["synapse", "outcome"], registry=registry
-        )
-        self._seconds = Histogram(
-            "logitnet_server_query_seconds",
-            "Time to answer a query, queueing included.",
-            ["synapse"],
-            buckets=LATENCY_BUCKETS,
-            registry=registry,
+        self.queries = QueryMetrics(
+            registry, "server", "Queries received.", "Time to answer a query, queueing included."
         )
         queue = Gauge("logitnet_server_queue", "Requests waiting or running.", registry=registry)
         queue.set_function(lambda: len(admission.queue))
@@ -32,11 +25,6 @@ class ServerMetrics:
             "This server's share by the validators' consensus.",
             registry=registry,
         )
-
-    def observe(self, synapse: str, outcome: str, seconds: float) -> None:
-        self._queries.labels(synapse, outcome).inc()
-        if outcome == "ok":
-            self._seconds.labels(synapse).observe(seconds)
 
 
 def loss_observer(registry: CollectorRegistry) -> Callable[[str, float], None]:

@@ -41,7 +41,7 @@ async def serve(
         lambda: sum(peer.incentive for peer in presence.metagraph.servers if peer.hotkey == hotkey.address)
     )
     credentials = None if private else Credentials.generate()
-    axon = Axon(service, hotkey, membership.id, admission, credentials, metrics.observe)
+    axon = Axon(service, hotkey, membership.id, admission, credentials, metrics.queries.observe)
     port = await listening.listen(axon, settings)
     try:
         address = join_address(listening.announced_ip(settings), settings.external_port or port)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Gauge
 
 from neurons.validator.outcome import Outcome
 from neurons.validator.report import Report
 from neurons.validator.scoring import LOSSES
 from utils.log import printable
-from utils.metrics import LATENCY_BUCKETS
+from utils.metrics import QueryMetrics
 
 MAX_PEER_SERIES = 256
 
@@ -18,15 +18,8 @@ class ValidatorMetrics:
         def gauge(name: str, description: str, *labels: str) -> Gauge:
             return Gauge(f"logitnet_validator_{name}", description, labels, registry=registry)
 
-        self._queries = Counter(
-            "logitnet_validator_queries", "Queries sent.", ["synapse", "outcome"], registry=registry
-        )
-        self._seconds = Histogram(
-            "logitnet_validator_query_seconds",
-            "Time that a peer took to answer.",
-            ["synapse"],
-            buckets=LATENCY_BUCKETS,
-            registry=registry,
+        self._queries = QueryMetrics(
+            registry, "validator", "Queries sent.", "Time that a peer took to answer."
         )
         self.in_flight = gauge("queue", "Peers of this step that have not finished.")
         self._step = gauge("step", "Steps taken, across restarts.")
@@ -43,10 +36,9 @@ class ValidatorMetrics:
                 ("TextCausalLMStream", outcome.stream, outcome.stream_failure),
             ]:
                 if failure:
-                    self._queries.labels(synapse, failure.kind).inc()
+                    self._queries.observe(synapse, failure.kind)
                 elif score:
-                    self._queries.labels(synapse, "ok").inc()
-                    self._seconds.labels(synapse).observe(score.seconds)
+                    self._queries.observe(synapse, "ok", score.seconds)
 
     def show(self, report: Report) -> None:
         self._step.set(report["step"])

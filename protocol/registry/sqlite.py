@@ -13,6 +13,7 @@ from protocol.charter import Charter
 from protocol.errors import InputError
 from protocol.registry.base import Entry, Registry, RegistryError, Snapshot, check, keep_until, parse, slot
 from protocol.registry.fields import RecordError
+from protocol.storage import home
 
 FORMAT = 1
 BUSY_SECONDS = 5.0
@@ -124,3 +125,8 @@ class SqliteRegistry(Registry):
                 damaged = type(error) is sqlite3.DatabaseError
                 fix = " Move it aside; neurons announce themselves again when restarted." if damaged else ""
                 raise RegistryError(f"cannot use the registry {self.path}: {error}.{fix}") from error
+
+
+def open_embedded(network: str) -> SqliteRegistry:
+    """This machine's own registry of a network."""
+    return SqliteRegistry(home() / "registry" / f"{network}.sqlite", network)

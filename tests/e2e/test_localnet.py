@@ -9,7 +9,7 @@ import pytest
 
 from tests.network import SMALL
 from tests.peers import Honest
-from tests.support import Process, run, wait_for
+from tests.support import Process, all_ended, run, wait_for
 
 # No stream, so the validator needs no model of its own and starts at once.
 QUICK = [*SMALL, "--neuron.rule=next", "--neuron.synapses=next"]
@@ -17,16 +17,6 @@ QUICK = [*SMALL, "--neuron.rule=next", "--neuron.synapses=next"]
 
 def peers_in(path):
     return json.loads(path.read_text())["peers"] if path.exists() else []
-
-
-def all_ended(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(ended, processes))
 
 
 def test_a_dead_server_is_reported_and_ctrl_c_leaves_nothing_behind(tmp_path, tiny_folder):

@@ -19,7 +19,7 @@ from protocol.registry.base import RegistryError
 from protocol.registry.node import Node
 from protocol.registry.shelf import Shelf
 from tests.records import Network, models
-from tests.support import Process, run, wait_for
+from tests.support import Process, all_ended, run, wait_for
 
 
 def family(process):
@@ -30,13 +30,7 @@ def family(process):
 
 
 def gone(processes):
-    def ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return wait_for(lambda: all(map(ended, processes)), 20)
+    return wait_for(lambda: all_ended(processes), 20)
 
 
 def test_a_bootstrap_peer_serves_visitors_survives_its_child_and_leaves_no_daemon(tmp_path):
