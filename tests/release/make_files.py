@@ -1,17 +1,21 @@
 """Make a small file of every stored format with a release's own commands.
 
-`python -m tests.release.make_files COMMIT tests/release/format-N`. The keys among them guard nothing.
+`python -m tests.release.make_files COMMIT tests/release/format-N`, and then delete those whose format an
+earlier folder has. The keys among them guard nothing.
 """
 
 import contextlib
+import io
 import os
 import re
 import shutil
 import sqlite3
+import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
-from tests.release.history import check_out, released
+from tests.support import ROOT, Process
 
 WORK = Path("/tmp/logitnet-release")  # some formats record the paths of the user's files
 VALIDATE = [
@@ -19,6 +23,7 @@ VALIDATE = [
     *("--stream.context_bytes=48", "--stream.span_bytes=48", "--stream.reference=model"),
     *("--neuron.step_seconds=0", "--network.charter=charter.json"),
 ]
+COMPARE = ["--stream.context_bytes=16", "--stream.span_bytes=64", "--compare.max_bytes=9000"]
 TRAIN = ["model", "--dataset.path=prepared", "--dataset.seed=1", "--dataset.block_size=16", "--output=run"]
 
 
@@ -32,15 +37,20 @@ def make_inputs():
         tiny_model(WORK / name, "gpt2", transformers.ByT5Tokenizer(extra_ids=0), seed, **shape)
     lines = (f"Crate {n * 7919 % 1000} left dock {n % 17} with {n * n % 89} pears. " for n in range(600))
     (WORK / "text.txt").write_text("".join(line + "\n\n" * (at % 20 == 19) for at, line in enumerate(lines)))
+    lines = (f"Barge {n * 6007 % 1000} took {n * n % 97} figs to lock {n % 13}. " for n in range(600))
+    (WORK / "other.txt").write_text("".join(line + "\n\n" * (at % 20 == 19) for at, line in enumerate(lines)))
 
 
 def main(commit, target):
-    source = check_out(WORK / "source", commit)
-    os.environ["LOGITNET_HOME"] = str(WORK / "home")
+    archive = subprocess.check_output(["git", "archive", commit, "neurons", "protocol", "utils"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(WORK / "source", filter="data")
+    os.environ |= {"LOGITNET_HOME": str(WORK / "home"), "PYTHONPATH": str(WORK / "source")}
     make_inputs()
 
     def start(*words):
-        return released(source, WORK / f"{len(list(WORK.glob('*.log')))}.log", *words, cwd=WORK)
+        log = WORK / f"{len(list(WORK.glob('*.log')))}.log"
+        return Process(log, "python", "-P", "-m", "neurons.cli", *words, cwd=WORK)
 
     def run(*words):
         process = start(*words)
@@ -57,8 +67,19 @@ def main(commit, target):
         ) as second:
             second.wait_for("ready")
             run("core_validator", *VALIDATE, f"--registry.url={url}", "--neuron.max_steps=8")
+            address = re.search(r"address (\S+),", first.output)[1]
+            run(
+                "logitnet",
+                "compare",
+                address,
+                "rival",
+                *COMPARE,
+                "--dataset.path=other.txt",
+                "--output=result.json",
+            )
             for process in (first, second):  # killed, so that their records stay
                 process.popen.kill()
+    run("logitnet", "eval", "model", "--dataset.path=text.txt", "--neuron.precision=float16")  # for a tuning
     run("logitnet", "data", "prepare", "text.txt", "prepared", "--encoding=uint16")
     run("logitnet", "train", *TRAIN, "--train.steps=3")
 

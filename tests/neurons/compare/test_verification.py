@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import pytest
 
@@ -126,18 +125,6 @@ def test_a_referee_cannot_pass_one_server_off_as_another(made):
     tally = Tally(result.terms.model_copy(update={"entrants": swapped}))
     with pytest.raises(Unsound, match="by another name"):
         check_result(sign(tally.result("limit", {each.name: each for each in result.entrants}), made[1]))
-
-
-def test_a_result_of_format_1_is_still_sound_and_whole():
-    path = Path(__file__).with_name("result-format-1.json")
-    stored, result = json.loads(path.read_text()), verify(path)
-    assert {"format": 1} | result.model_dump() == stored
-    assert [(each.name, each.signed) for each in result.entrants] == [
-        ("good", True),
-        ("old", False),
-        ("uniform.py:Uniform", False),
-    ]
-    assert result.entrants[2].bpb == pytest.approx(8)
 
 
 def test_only_the_signature_guards_what_the_referee_alone_saw(made, tmp_path):

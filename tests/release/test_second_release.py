@@ -1,0 +1,80 @@
+"""What the second release stored opens whole. `format-2` holds files that its own commands wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from neurons.cli import main
+from neurons.compare import Unsound, verify
+from neurons.model.transformers.tuning_cache import read_tuning
+from neurons.report.folder import read_report
+from neurons.validator import scoreboard
+from tests.release.test_first_release import holds, raw
+
+FILES = Path(__file__).with_name("format-2")
+
+
+@pytest.fixture(autouse=True)
+def stored(home, tmp_path, monkeypatch):
+    shutil.copytree(FILES, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_scoreboard_keeps_every_figure_and_its_duel(home):
+    [folder] = (home / "validators").iterdir()
+    board, before, report = (
+        scoreboard.load(folder),
+        raw(folder / "scoreboard.json"),
+        raw(folder / "report.json"),
+    )
+    assert holds(read_report(folder).as_json(), report)
+    for peer in report["peers"]:
+        assert board.stream.figures(peer["hotkey"], [""]) == (peer["bpb"], peer["bpb_ci"])
+    [duel] = report["duels"]
+    gap = board.stream.title.duel.gap
+    assert (gap.value, gap.width, gap.rows) == pytest.approx((duel["gap"], duel["gap_ci"], duel["rows"]))
+    scoreboard.save(board, folder)
+    assert holds(raw(folder / "scoreboard.json"), before)
+
+
+def test_a_tuning_keeps_what_was_measured(home):
+    [path] = (home / "tuning").iterdir()
+    tuning, saved = read_tuning(path), raw(path)
+    assert [getattr(tuning, key) for key in ("kernels", "trim", "loss", "cache")] == [
+        saved[key] for key in ("kernels", "trim", "loss", "cache")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "signed"),
+    [
+        ("result.json", {"model": True, "rival": False}),
+        ("unsigned-result.json", {"good": True, "old": False, "uniform.py:Uniform": False}),
+    ],
+)
+def test_a_result_is_sound_and_is_saved_as_it_was(name, signed, capsys):
+    result = verify(name)
+    assert {each.name: each.signed for each in result.entrants} == signed
+    result.save("again.json")
+    assert raw("again.json") == raw(name)
+    assert main(["logitnet", "verify", name]) == 0
+    assert f"{raw(name)['entrants'][0]['bpb']:.4f}" in capsys.readouterr().out
+
+
+def test_a_result_still_finds_its_rows_and_still_refuses_an_edit():
+    verify("result.json", "other.txt")
+    with pytest.raises(Unsound, match="rows are not in"):
+        verify("result.json", "text.txt")
+    fields = raw("result.json")
+    fields["challenges"][0]["scores"]["model"]["microbits"][0] += 1
+    Path("result.json").write_text(json.dumps(fields))
+    with pytest.raises(Unsound, match="not what model signed"):
+        verify("result.json")
+
+
+def test_an_unsigned_server_of_a_stored_result_is_still_named_as_such(capsys):
+    assert verify("unsigned-result.json").entrants[2].bpb == pytest.approx(8)
+    main(["logitnet", "verify", "unsigned-result.json"])
+    assert "Unsigned, and so on the referee's word alone: old." in capsys.readouterr().out
