@@ -25,8 +25,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.harness import print_table
 from benchmarks.tiny_configs import SWITCH, VARIANTS, VOCABULARY, WINDOW, tiny_config
 from neurons.corpus.document import Document
-from neurons.evaluation.bits import document_costs
 from neurons.model.transformers import half_weights, loading, tuning
+from neurons.scoring.evaluation import document_costs
 from protocol.errors import InputError
 from protocol.synapse import Query
 from tests.direct import Pair, standard

@@ -2,8 +2,7 @@
 
 from tokenizers import Tokenizer
 
-from neurons.challenge.code_length import BitCounter
-from neurons.challenge.examiner import play
+from neurons.scoring.stream import BitCounter, play
 from protocol import Dendrite
 from protocol.vocab.segment import Piece
 

@@ -9,7 +9,7 @@ import time
 from benchmarks.harness import data_file
 from benchmarks.processes import python, scratch_home
 from benchmarks.rounding import save_rounded
-from neurons.validator.standing import CHAMPION_ANSWERS
+from neurons.config.validator import CHAMPION_ANSWERS
 from tests.support import BIN, DISTILGPT2, SMOLLM2
 from utils.log import many
 

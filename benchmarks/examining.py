@@ -3,11 +3,10 @@
 import contextlib
 
 from benchmarks.processes import scratch_home
-from neurons.challenge.drawing import draw_challenges
-from neurons.challenge.examiner import Examiner
-from neurons.challenge.reference import load_reference
 from neurons.commands.core_validator import CoreValidator
-from neurons.text.sampler import TextSampler
+from neurons.sampling.sampler import TextSampler
+from neurons.scoring.examiner import Examiner, draw_challenges
+from neurons.scoring.reference import load_reference
 from protocol import Dendrite
 
 

@@ -8,7 +8,7 @@ import functools
 from benchmarks import processes, workload
 from benchmarks.caller import Caller
 from benchmarks.harness import Spread, interleave, machine, print_table, ratio, timed
-from neurons.challenge.patience import Patience
+from neurons.scoring.retry import BusyRetry
 from protocol import QueryError
 
 SPIN = "print('ready', flush=True)\nwhile True: pass"
@@ -37,13 +37,13 @@ async def challenged_twice(caller, timeout):
     """How each challenge ended. A validator asks a busy server again for as long as its timeout."""
     endings = []
     for _ in range(2):
-        patience = Patience(timeout)
+        retry = BusyRetry(timeout)
         while True:
             try:
                 await caller.play(timeout)
                 endings.append("finished")
             except QueryError as error:
-                if await patience.waits_out(error):
+                if await retry.waits_out(error):
                     continue
                 endings.append(error.kind.value)
             break
@@ -75,8 +75,8 @@ def served(name, flags):
 def local(name, flags):
     from neurons.compare.local import one_pass
     from neurons.config.common import Compute
+    from neurons.engine.worker import Worker
     from neurons.model.loading import load_model
-    from neurons.server.worker import Worker
 
     model = load_model(name, Compute(device="cpu"))
     challenge = workload.Challenge.draw(flags.text, 8, 128, 896)

@@ -5,11 +5,11 @@ import argparse
 import numpy as np
 
 from benchmarks.harness import data_file, print_table
-from neurons.challenge.losses import next_probabilities
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
+from neurons.scoring import credit
+from neurons.scoring.topk_losses import next_probabilities
 from neurons.server.responder import Responder
-from neurons.validator import credit
 from protocol.client.pool import mix
 from protocol.synapse import Query
 from protocol.vocab.standard import standard_vocabulary

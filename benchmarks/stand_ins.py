@@ -58,7 +58,7 @@ def _noise(*shape):
 
 async def serve(model, count):
     """Announce `count` peers that declare the tokenizer of `model`, and answer until stopped."""
-    from neurons.model.transformers.sources import read_tokenizer
+    from neurons.model.transformers.checkpoint import read_tokenizer
 
     service = StandIn(read_tokenizer(model, False).vocabulary)
     with join(RegistrySettings(lifetime=900), NetworkSettings()) as membership:

@@ -11,6 +11,7 @@ class FailureKind(StrEnum):
     UNREACHABLE = "unreachable"
     TIMEOUT = "timeout"
     UNAUTHENTICATED = "unauthenticated"
+    VERSION = "other version"
     DENIED = "denied"
     BUSY = "busy"
     BAD_REQUEST = "bad request"

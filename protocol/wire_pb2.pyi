@@ -26,24 +26,28 @@ class Signed(_message.Message):
     def __init__(self, body: _Optional[bytes] = ..., network: _Optional[str] = ..., sender: _Optional[str] = ..., receiver: _Optional[str] = ..., time_ms: _Optional[int] = ..., session: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class HelloRequest(_message.Message):
-    __slots__ = ("sender", "nonce")
+    __slots__ = ("sender", "nonce", "wire")
     SENDER_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
+    WIRE_FIELD_NUMBER: _ClassVar[int]
     sender: str
     nonce: bytes
-    def __init__(self, sender: _Optional[str] = ..., nonce: _Optional[bytes] = ...) -> None: ...
+    wire: int
+    def __init__(self, sender: _Optional[str] = ..., nonce: _Optional[bytes] = ..., wire: _Optional[int] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("model", "vocabulary_digest", "certificate", "calls")
+    __slots__ = ("model", "vocabulary_digest", "certificate", "calls", "wire")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    WIRE_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocabulary_digest: bytes
     certificate: bytes
     calls: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., vocabulary_digest: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., calls: _Optional[_Iterable[str]] = ...) -> None: ...
+    wire: int
+    def __init__(self, model: _Optional[str] = ..., vocabulary_digest: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., calls: _Optional[_Iterable[str]] = ..., wire: _Optional[int] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("rows", "tokens", "next_topk", "lm_topk")

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry
 
-from neurons.challenge.examiner import Examiner
-from neurons.challenge.reference import Reference
 from neurons.commands.core_validator import CoreValidator
 from neurons.config import network as config
 from neurons.node.heartbeat import Heartbeat
 from neurons.node.membership import join
 from neurons.report.folder import state_folder
-from neurons.text.domains import DomainSampler
+from neurons.sampling.domains import DomainSampler
+from neurons.scoring.examiner import Examiner
+from neurons.scoring.reference import Reference
 from neurons.validator import scoreboard
 from neurons.validator.loop import Validator
 from neurons.validator.metrics import ValidatorMetrics
@@ -57,9 +57,9 @@ async def serving(service, hotkey=None, port=0, **options):
 @contextlib.contextmanager
 def model_service(model):
     """The real server's service around a loaded model."""
+    from neurons.engine.worker import Worker
     from neurons.server.responder import Responder
     from neurons.server.service import ModelService
-    from neurons.server.worker import Worker
 
     worker = Worker()
     try:

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neurons.challenge.averages import ALPHA
-from neurons.challenge.code_length import StreamScore
-from neurons.challenge.outcome import Failure, Outcome
 from neurons.commands.core_validator import CoreValidator
-from neurons.validator.duel import Replay
-from neurons.validator.peer_sampler import PeerSampler
-from neurons.validator.rules.stream import CONTENDER_SHARE
-from neurons.validator.standing import CHAMPION_FAILURES, CHAMPION_LAPSES
+from neurons.config.validator import CHAMPION_FAILURES, CHAMPION_LAPSES
+from neurons.scoring.averages import ALPHA
+from neurons.scoring.outcome import Failure, Outcome, StreamScore
+from neurons.validator.dealer import PeerSampler
+from neurons.validator.rules import CONTENDER_SHARE
 from neurons.validator.stream_board import StreamBoard
+from neurons.validator.title import Replay
 
 DEFAULTS = CoreValidator.parse([])
 TOPK, ROWS, MARGIN = DEFAULTS.nucleus.topk, DEFAULTS.stream_rows, DEFAULTS.neuron.champion_margin

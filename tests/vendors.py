@@ -5,7 +5,7 @@ import contextlib
 
 from neurons.compare import compare
 from neurons.model.tokenizer import Tokenizer
-from neurons.server.witness import StreamWitness
+from neurons.server.receipts import StreamWitness
 from tests.network import serving
 from tests.peers import UNSEEN_TEXT, Honest
 

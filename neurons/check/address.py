@@ -1,10 +1,10 @@
 """Is this running server sound? Reachability, signature and clock, and then one validator step."""
 
-from neurons.challenge.examiner import Challenge
 from neurons.check.findings import Findings
 from neurons.check.trial import FORWARD, STREAM, Trial
 from neurons.config.validator import ValidatorSettings
-from neurons.validator.remedies import remedy
+from neurons.scoring.examiner import Challenge
+from neurons.views.remedies import remedy
 from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind, QueryError
 from protocol.identity import Hotkey

@@ -6,17 +6,17 @@ import sys
 import psutil
 import torch
 
-from neurons.challenge.examiner import Challenge
 from neurons.check.findings import Findings
 from neurons.check.tokenizer import check_tokenizer
 from neurons.check.trial import FORWARD, STREAM, Trial
 from neurons.config.common import Compute
 from neurons.config.validator import ValidatorSettings
+from neurons.engine.worker import Worker
 from neurons.model.backend import LOSS_BUDGET, Backend
 from neurons.model.loading import load_model
+from neurons.scoring.examiner import Challenge
 from neurons.server.responder import Responder
 from neurons.server.service import ModelService
-from neurons.server.worker import Worker
 from protocol.endpoint import Endpoint, join_address
 from protocol.identity import Hotkey
 from protocol.network.charter import LOCAL_NETWORK

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from neurons.check.findings import Findings
 from neurons.model.tokenizer import Tokenizer
-from neurons.text.rows import Row
+from neurons.sampling.rows import Row
 from protocol.vocab.segment import LACKING, LACKING_BITS, SPACE_MARK, Segmenter
 
 SHOWN_CHARS = 12

@@ -7,16 +7,15 @@ from pathlib import Path
 
 from loguru import logger
 
-from neurons.challenge.drawing import draw_challenges
-from neurons.challenge.examiner import Challenge, Examiner
-from neurons.challenge.outcome import Failure, Outcome
-from neurons.challenge.reference import Reference, load_reference
 from neurons.check.findings import Findings
 from neurons.config.validator import ValidatorSettings
-from neurons.text.domains import DomainSampler
-from neurons.text.sampler import TextSampler
-from neurons.validator.remedies import remedy
+from neurons.sampling.domains import DomainSampler
+from neurons.sampling.sampler import TextSampler
+from neurons.scoring.examiner import Challenge, Examiner, draw_challenges
+from neurons.scoring.outcome import Failure, Outcome
+from neurons.scoring.reference import Reference, load_reference
 from neurons.validator.stream_board import StreamBoard
+from neurons.views.remedies import remedy
 from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind
 from protocol.identity import Hotkey

@@ -11,13 +11,13 @@ from neurons.config.common import Logging, Prometheus, Wallet
 from neurons.config.network import NetworkSettings, RegistrySettings
 from neurons.config.server import AxonSettings, ServerNeuron
 from neurons.config.train import LocalTrain, TrainDataset
+from neurons.engine.worker import Worker
 from neurons.model import memory
 from neurons.model.loading import load_model
 from neurons.model.names import kind_of, local_path, split_class
 from neurons.node.heartbeat import Heartbeat
 from neurons.node.membership import join
 from neurons.node.wallet import claim_hotkey
-from neurons.server.worker import Worker
 from protocol.errors import InputError
 from protocol.storage import home
 from utils.lifecycle import run_until_stopped

@@ -20,11 +20,11 @@ class CoreValidator(ValidatorSettings):
     """Score the servers, show the ranked table, and publish weights."""
 
     def run(self) -> None:
-        from neurons.challenge.examiner import Examiner
-        from neurons.challenge.reference import load_reference
         from neurons.report.folder import state_folder
         from neurons.report.history import History
-        from neurons.text.domains import DomainSampler
+        from neurons.sampling.domains import DomainSampler
+        from neurons.scoring.examiner import Examiner
+        from neurons.scoring.reference import load_reference
         from neurons.validator import scoreboard
         from neurons.validator.loop import Validator
         from neurons.validator.metrics import ValidatorMetrics

@@ -9,7 +9,7 @@ from neurons.config.dataset import Dataset, TokenEncoding
 from neurons.config.validator import ValidatorSettings
 from neurons.corpus.sources import by_surprise
 from neurons.corpus.tokens import codec_for, load_codec
-from neurons.text.rows import RowRequest
+from neurons.sampling.rows import RowRequest
 from protocol.errors import InputError
 from utils.log import many, printable
 from utils.settings import Command
@@ -53,7 +53,7 @@ class Inspect(ValidatorSettings):
         print("\n".join(map(printable, lines)))
 
     def _report(self, corpus: "Corpus", domains: int = 1) -> dict[str, Any]:
-        from neurons.text import survey
+        from neurons.sampling import survey
 
         named, standard = self.dataset.tokenizer, load_codec(None)
         codec = load_codec(named) if named else codec_for(next(iter(corpus.parts)).path, None)

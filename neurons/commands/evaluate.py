@@ -20,7 +20,7 @@ from utils.log import printable
 from utils.settings import Command
 
 if TYPE_CHECKING:
-    from neurons.evaluation.bits import Cost
+    from neurons.scoring.evaluation import Cost
 
 
 class Eval(Command):
@@ -46,10 +46,10 @@ class Eval(Command):
             self._read()
 
     def _read(self) -> None:
-        from neurons.corpus.documents import Documents
-        from neurons.evaluation.bits import NOTHING, costs
+        from neurons.corpus.examples import Examples
+        from neurons.scoring.evaluation import NOTHING, costs
 
-        corpora = {name: Documents(settings) for name, settings in self.dataset.by_domain().items()}
+        corpora = {name: Examples(settings) for name, settings in self.dataset.by_domain().items()}
         model = load_model(self.neuron.model_name, self.neuron)
         totals = dict.fromkeys(corpora, NOTHING)
         skipped = 0
@@ -86,7 +86,7 @@ class Eval(Command):
             raise InputError(f"{path} holds no questions.")
         repeats = len(questions) - len({(question.text, question.choices) for question in questions})
 
-        from neurons.evaluation.mcq import attempts, tally
+        from neurons.scoring.questions import attempts, tally
 
         made = list(attempts(load_model(self.neuron.model_name, self.neuron), questions))
         names = sorted({question.subject for question in questions})

@@ -20,8 +20,8 @@ from utils.log import duration
 from utils.settings import Command
 
 if TYPE_CHECKING:
-    from neurons.validator.rules.reasons import Reason
     from neurons.views.explanation import Explanation, Opinion
+    from neurons.views.reasons import Reason
 
 EXPLAIN_FORMAT = 1
 

@@ -20,9 +20,9 @@ from neurons.compare.result import Result, Stop, Terms, names_apart
 from neurons.compare.wording import progress
 from neurons.config.common import Compute, Wallet
 from neurons.config.compare import CompareSettings
+from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
 from neurons.node.wallet import open_hotkey
-from neurons.server.worker import Worker
 from protocol.endpoint import Endpoint, is_loopback, split_address
 from protocol.errors import InputError
 from protocol.identity import Hotkey

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from loguru import logger
 
-from neurons.challenge.intervals import LEAST_ROWS
 from neurons.compare.rows import DealtRow
 from neurons.compare.tally import LEAST_DOMAIN_ROWS
 from neurons.config.compare import MAX_DOMAINS, CompareSettings
 from neurons.config.dataset import DomainDataset, ValidatorDataset
 from neurons.corpus.corpus import open_corpus
-from neurons.text.cuts import NEAR_BYTES
-from neurons.text.rows import RowRequest
-from neurons.text.sampler import Finished, OutOfText, TextSampler
+from neurons.sampling.cuts import NEAR_BYTES
+from neurons.sampling.rows import RowRequest
+from neurons.sampling.sampler import Finished, OutOfText, TextSampler
+from neurons.scoring.paired import LEAST_ROWS
 from protocol.errors import InputError
 from protocol.synapse import MAX_CONTEXT_BYTES
 

@@ -11,15 +11,14 @@ import torch
 from loguru import logger
 from numpy.typing import NDArray
 
-from neurons.challenge.code_length import EPSILON, BitCounter
-from neurons.challenge.examiner import play
 from neurons.compare.result import Party, Score, Terms
 from neurons.compare.rows import DealtRow
+from neurons.engine.worker import Worker
 from neurons.model.backend import IMPOSSIBLE, Backend, Places
-from neurons.server.answers import require_finite
+from neurons.scoring.stream import EPSILON, BitCounter, play
 from neurons.server.responder import Responder
 from neurons.server.service import ModelService
-from neurons.server.worker import Worker
+from neurons.server.topk_replies import require_finite
 from protocol.errors import FailureKind, QueryError
 from protocol.rpc.axon import Service
 from protocol.rpc.dendrite import Stream

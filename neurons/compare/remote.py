@@ -7,13 +7,12 @@ from typing import TypeVar
 
 from loguru import logger
 
-from neurons.challenge.code_length import BitCounter
-from neurons.challenge.examiner import play
-from neurons.challenge.patience import Patience
-from neurons.challenge.sandbox import SandboxedSegmenter
 from neurons.compare.result import Party, Score, Terms, statement
 from neurons.compare.rows import DealtRow
 from neurons.model.names import local_path
+from neurons.scoring.retry import BusyRetry
+from neurons.scoring.sandbox import SandboxedSegmenter
+from neurons.scoring.stream import BitCounter, play
 from protocol.endpoint import Endpoint, split_address
 from protocol.errors import FailureKind, InputError, QueryError
 from protocol.identity import Hotkey, is_address, verify
@@ -124,12 +123,12 @@ async def enter_server(endpoint: Endpoint, referee: Hotkey, timeout: float) -> A
 
 async def _unless_busy(server: str, seconds: float, attempt: Callable[[], Awaitable[T]]) -> T:
     """Try again while the server is busy. Only for calls that send no text."""
-    patience, told = Patience(seconds), False
+    retry, told = BusyRetry(seconds), False
     while True:
         try:
             return await attempt()
         except QueryError as error:
-            if not await patience.waits_out(error):
+            if not await retry.waits_out(error):
                 raise
             if not told:
                 logger.info(f"{server} is busy ({error.detail}), and is asked again for up to {seconds:g} s")

@@ -6,7 +6,6 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from neurons.challenge.intervals import LEAST_ROWS, Interval, RatioSums, interval
 from neurons.compare.result import (
     Attendance,
     ChallengeRecord,
@@ -19,6 +18,7 @@ from neurons.compare.result import (
     Terms,
     Verdict,
 )
+from neurons.scoring.paired import LEAST_ROWS, Interval, RatioSums, interval
 from protocol.rpc.receipts import MICROBITS
 
 LEVEL_ROWS = 256  # fewer could miss a difference that shows on few rows

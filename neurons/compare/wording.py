@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from neurons.challenge.intervals import LEAST_ROWS, standard_errors
 from neurons.compare.dealer import longest_row
 from neurons.compare.result import Gap, Level, Pair, Result
 from neurons.compare.tally import LEVEL_ROWS, is_measured, neighbours, telling_pairs, widening
+from neurons.scoring.paired import LEAST_ROWS, standard_errors
 from utils.log import many
 
 MOST_ROWS = 10**7  # beyond this, more text is no way to settle a pair

@@ -18,6 +18,10 @@ SYNAPSES = ("next", "lm", "stream")
 FIRST_STEPS = 20  # a peer is asked the synapses that set no weight in this many of its steps,
 SELDOM = 10  # and then in one of this many
 CHAMPION_MARGIN = 0.002
+CHAMPION_ANSWERS = 5
+CHAMPION_FAILURES = 3
+CHAMPION_LAPSES = 0.25  # the running share of failures that bars a peer from the title
+PROBATION_ANSWERS = 10
 TopK = Annotated[int, Field(ge=1, le=STANDARD_VOCAB_SIZE)]
 
 

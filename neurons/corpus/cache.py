@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,9 +17,7 @@ from neurons.corpus.sources import BUILTIN, Source
 from protocol.errors import InputError
 from protocol.storage import home, replacing
 
-FORMAT = 1  # raise it when a part's layout changes
-# Raise a kind's number when its reader's result changes. Its parts are then made again.
-READERS = {"csv": 2, "json": 2, "jsonl": 2, "parquet": 2}
+FORMAT = 2  # raise it when a part's layout or a reader's result changes, and all parts are made again
 MAX_OPEN_PARTS = 64
 DOCUMENTS_BETWEEN_UPDATES = 10
 
@@ -42,17 +41,16 @@ def _hash(value: object) -> str:
 
 def _key(real: Path, source: Source, settings: Dataset) -> str:
     """Names the source and all that decides how it is read."""
-    for_records = (settings.field, settings.encoding, settings.token_encoding, settings.tokenizer)
+    for_records = (
+        settings.field,
+        settings.encoding,
+        settings.quotes,
+        settings.token_encoding,
+        settings.tokenizer,
+    )
     is_plain = source.kind in ("text", "code")
-    options = settings.encoding if is_plain else for_records
-    # These count only when they are set, so that parts made before they existed keep their names.
-    later = {
-        "split": settings.split if is_plain else None,
-        "quotes": settings.quotes if source.kind == "csv" else None,
-        "optional": source.optional or None,
-    }
-    given = [item for item in later.items() if item[1] is not None]
-    return _hash((real, source.kind, source.named and source.kind == "json", options, *given))
+    options = (settings.encoding, settings.split) if is_plain else for_records
+    return _hash((real, source.kind, source.named and source.kind == "json", source.optional, options))
 
 
 def index(source: Source, settings: Dataset, position: int, progress: Callable[[int], None]) -> Part:
@@ -63,8 +61,7 @@ def index(source: Source, settings: Dataset, position: int, progress: Callable[[
     real = source.path if source == BUILTIN else source.path.resolve()
     key = _key(real, source, settings)
     try:
-        stamp = source.stamp() + str(READERS.get(source.kind, ""))
-        path = _folder() / key[:2] / f"{key}-{_hash(stamp)}.part"
+        path = _folder() / key[:2] / f"{key}-{_hash(source.stamp())}.part"
     except FileNotFoundError:
         raise InputError(f"{source.path} was removed while it was being read.") from None
     keep_open = position < MAX_OPEN_PARTS
@@ -87,7 +84,9 @@ def index(source: Source, settings: Dataset, position: int, progress: Callable[[
 
 
 def sweep(in_use: set[Path]) -> None:
-    """Delete the copies of sources that no longer exist, and those that a killed run left half made."""
+    """Delete the copies of sources that no longer exist, of an earlier format, or left half made."""
+    for version in range(1, FORMAT):
+        shutil.rmtree(_folder().with_name(f"v{version}"), ignore_errors=True)
     for path in set(_folder().glob("*/*.part")) - in_use:
         with contextlib.suppress(OSError, PartGone, ValueError):
             source = Path(os.fsdecode(Part(path).summary.source))

@@ -14,8 +14,8 @@ from typing import Any
 
 from neurons.corpus.document import Document, make_document
 from neurons.corpus.record import Record, Unreadable, field_name
-from neurons.corpus.records import read_records
 from neurons.corpus.sources import kind_of
+from neurons.corpus.structured import read_records
 from protocol.errors import InputError
 
 LETTERS = string.ascii_lowercase

@@ -26,8 +26,8 @@ from neurons.corpus.files import MAX_LINE_CHARS, too_long
 from neurons.corpus.formats.mds import PROMPT_COLUMN, read_mds
 from neurons.corpus.formats.plain import read_paragraphs, read_whole
 from neurons.corpus.record import Record, Unreadable
-from neurons.corpus.records import read_records
 from neurons.corpus.sources import Source
+from neurons.corpus.structured import read_records
 from neurons.corpus.tokens import CorpusTokenizer, codec_for
 from protocol.errors import InputError
 

@@ -76,7 +76,7 @@ def load_codec(name: str | None) -> CorpusTokenizer:
     if name is None or (name in STANDARD_NAMES and not Path(name).is_dir()):
         standard = standard_vocabulary()
         return CorpusTokenizer(STANDARD_NAMES[0], tuple(standard.tokens), standard.encode, standard.eos)
-    from neurons.model.transformers.sources import read_tokenizer  # slow: it imports transformers
+    from neurons.model.transformers.checkpoint import read_tokenizer  # slow: it imports transformers
 
     tokenizer = read_tokenizer(name, False)
     folder = user_path(name)

@@ -84,10 +84,7 @@ class Router:
     async def _connect(self, server: Listing) -> AsyncIterator[Connection]:
         async with self._dendrite.connect(server.endpoint, max_reply_bytes=MAX_PIECE_BYTES) as connection:
             if "Generate" not in connection.calls:
-                message = (
-                    f"{server.name}: this server does not generate text. It has switched that off, "
-                    "or is of the first release; `logitnet query` can still use it."
-                )
+                message = f"{server.name}: this server does not generate text. It has switched that off."
                 raise ApiError(400, message, param="model", code="generation_off")
             yield connection
 

@@ -26,8 +26,8 @@ def load_model(name: str, compute: Compute) -> "Backend":
 
 
 def _transformers(name: str, compute: Compute) -> "Backend":
+    from neurons.model.transformers.checkpoint import Checkpoint
     from neurons.model.transformers.loading import load_tuned
-    from neurons.model.transformers.sources import Checkpoint
 
     checkpoint = Checkpoint(name, compute)
     model = load_tuned(checkpoint, compute)

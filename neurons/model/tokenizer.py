@@ -11,7 +11,7 @@ import tokenizers
 from protocol.errors import InputError
 from protocol.synapse import Vocabulary
 from protocol.vocab.hints import find_hints, open_tokenizer
-from protocol.vocab.segment import LACKING, SPACE_MARK, Piece, Segmenter
+from protocol.vocab.segment import LACKING, SPACE_MARK, Segment, Segmenter
 from protocol.vocab.spelling import Spelling
 
 # Bytes that are no whole character, as surrogateescape shows them, with the space that would lead them.
@@ -82,7 +82,7 @@ class Tokenizer(ABC):
             spelled = spelled.replace(SPACE_MARK, " ")
         return spelled in (text, text + " " if self.spelling.ends_words else " " + text)
 
-    def cut(self, context: str, span: str) -> list[Piece]:
+    def cut(self, context: str, span: str) -> list[Segment]:
         """The span as a validator cuts it. With no context, it keeps SentencePiece's leading space."""
         hints = find_hints(self._declared, context, span) if self._declared else []
         data = span.encode()

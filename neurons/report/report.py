@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from neurons.config.validator import RuleName
+from neurons.config.validator import CHAMPION_MARGIN, RuleName
 from neurons.corpus.stats import CorpusStats
 from protocol.formats import Format
 
@@ -101,7 +101,7 @@ class Report(_Part):
     claimant: str | None  # a holder that dropped out, and may come back to the title
     token_bytes: float | None
     champion_share: float
-    champion_margin: float | None = None  # the lead that wins a duel; None from a validator without duels
+    champion_margin: float = CHAMPION_MARGIN  # the lead that wins a duel
     duels: list[DuelReport] = Field(default_factory=list)  # the open one, then the last few, newest first
     domains: list[str] = Field(default_factory=list)
     reference: ReferenceReport

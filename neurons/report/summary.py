@@ -4,18 +4,16 @@ It holds numbers and our own status words alone: a peer could echo the challenge
 """
 
 import zlib
-from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from neurons.config.validator import RuleName
+from neurons.config.validator import CHAMPION_MARGIN, RuleName
 from neurons.report.report import DuelEnding, DuelReport, PeerReport, Report
 from protocol.formats import Damaged, Format, NewerFormat
 from protocol.network.records import MAX_SUMMARY_BYTES
 
-FORMAT = Format()
 KEY_CHARS = 8  # the end of a hotkey: 47 bits, of which 16 are its checksum
 MAX_PEERS = 8_192
 MAX_DUELS = 16
@@ -27,6 +25,22 @@ Word = Annotated[str, Field(pattern=r"^[a-z ]{1,20}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 40)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Amount = Annotated[float, Field(ge=-1e6, le=1e6)]
+
+
+def _add_columns(stored: dict[str, Any]) -> None:
+    """From format 1, which a stored registry may hold, with or without these."""
+    count = len(stored["peers"]["key"])
+    columns = {"own_ci": None, "gap": None, "gap_ci": None, "changed": False}
+    stored["peers"] = {name: [value] * count for name, value in columns.items()} | stored["peers"]
+    stored |= {
+        "claimant": None,
+        "champion_margin": CHAMPION_MARGIN,
+        "duels": [],
+        "token_bytes": None,
+    } | stored
+
+
+FORMAT = Format([_add_columns])
 
 
 class SummaryError(ValueError):
@@ -50,11 +64,10 @@ class PeerSummary(_Checked):
     missed: Share  # the running share of steps that failed
     failures: Annotated[dict[Word, Count], Field(max_length=16)]
     seconds: Amount | None
-    # A summary of the first release lacks the rest.
-    own_ci: Amount | None = None
-    gap: Amount | None = None  # its loss less the champion's
-    gap_ci: Amount | None = None
-    changed: bool = False
+    own_ci: Amount | None
+    gap: Amount | None  # its loss less the champion's
+    gap_ci: Amount | None
+    changed: bool
 
 
 class DuelSummary(_Checked):
@@ -72,12 +85,12 @@ class Summary(_Checked):
     rule: RuleName
     timeout: Annotated[float, Field(gt=0)]
     champion: Key | None
-    claimant: Key | None = None  # a holder that dropped out, and may come back to the title
+    claimant: Key | None  # a holder that dropped out, and may come back to the title
     champion_share: Share
-    champion_margin: Amount | None = None  # None from a validator without duels
-    duels: Annotated[list[DuelSummary], Field(max_length=MAX_DUELS)] = Field(default_factory=list)
-    token_bytes: Annotated[float, Field(ge=0, le=1e3)] | None = None
-    omitted: Count = 0  # peers that did not fit
+    champion_margin: Amount
+    duels: Annotated[list[DuelSummary], Field(max_length=MAX_DUELS)]
+    token_bytes: Annotated[float, Field(ge=0, le=1e3)] | None
+    omitted: Count  # peers that did not fit
     peers: Annotated[list[PeerSummary], Field(max_length=MAX_PEERS)]
 
     @cached_property
@@ -95,7 +108,7 @@ def short_key(hotkey: str) -> str:
     return hotkey[-KEY_CHARS:]
 
 
-def summarise(report: Report, figures: Callable[[PeerReport], dict[str, Any]]) -> Summary:
+def summarise(report: Report) -> Summary:
     return Summary(
         step=report.step,
         rule=report.rule,
@@ -107,12 +120,12 @@ def summarise(report: Report, figures: Callable[[PeerReport], dict[str, Any]]) -
         champion_margin=report.champion_margin,
         duels=[_duel(duel) for duel in report.duels[:MAX_DUELS]],
         omitted=max(0, len(report.peers) - MAX_PEERS),
-        peers=[_standing(peer, figures(peer)) for peer in report.peers[:MAX_PEERS]],
+        peers=[_standing(peer, report.rule) for peer in report.peers[:MAX_PEERS]],
     )
 
 
-def _standing(peer: PeerReport, figures: dict[str, Any]) -> PeerSummary:
-    digits = {"loss": DIGITS, "interval": _width_digits(figures["interval"]), "seconds": 2}
+def _standing(peer: PeerReport, rule: RuleName) -> PeerSummary:
+    streams = rule == "stream"
     return PeerSummary(
         key=short_key(peer.hotkey),
         status=peer.status,
@@ -125,7 +138,11 @@ def _standing(peer: PeerReport, figures: dict[str, Any]) -> PeerSummary:
         gap=_round(peer.gap, 3),
         gap_ci=_round(peer.gap_ci, _width_digits(peer.gap_ci)),
         changed=peer.changed,
-        **figures | {name: _round(figures[name], count) for name, count in digits.items()},
+        loss=_round(peer.bpb if streams else peer.nvLoss, DIGITS),
+        interval=_round(peer.bpb_ci, _width_digits(peer.bpb_ci)) if streams else None,
+        title=round(peer.title or 0.0, 2) if streams else None,
+        answers=peer.answers if streams else peer.updates - sum(peer.failures.values()),
+        seconds=_round(peer.streamTime if streams else peer.nTime, 2),
     )
 
 
@@ -179,6 +196,6 @@ def decode(data: bytes) -> Summary:
 
 def _summary(fields: dict[str, Any]) -> Summary:
     given = fields["peers"]
-    columns = {name: given[name][: MAX_PEERS + 1] for name in PeerSummary.model_fields if name in given}
+    columns = {name: given[name][: MAX_PEERS + 1] for name in PeerSummary.model_fields}
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return Summary.model_validate(fields | {"peers": rows})

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from neurons.engine.worker import Worker
 from neurons.model.backend import Backend
 from neurons.server.stream import ServerStream
-from neurons.server.worker import Worker
 from protocol.errors import QueryError
 from utils.jobs import once
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from neurons.model.backend import Backend, Places
 from neurons.model.devices import free_bytes
-from neurons.server.answers import Chunk, LMAnswer, NextAnswer, require_finite
 from neurons.server.stream import CacheBudget, ServerStream
-from neurons.server.translation.translator import Boundary, Translator
+from neurons.server.topk_replies import Chunk, LMAnswer, NextAnswer, require_finite
+from neurons.server.translation import Boundary, Translator
 from protocol.synapse import LMReply, Query, Reply, probability
 from protocol.vocab.standard import is_standard
 from utils.jobs import Job

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from neurons.engine.worker import URGENT, Worker
 from neurons.model.backend import Backend
 from neurons.server.batching import StepBatcher
 from neurons.server.generation.service import GenerationService
+from neurons.server.receipts import StreamWitness
 from neurons.server.responder import Responder
 from neurons.server.stream import ServerStream
-from neurons.server.witness import StreamWitness
-from neurons.server.worker import URGENT, Worker
 from protocol.synapse import Query, Reply
 from utils.jobs import Job, once
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from neurons.model.backend import IMPOSSIBLE, Backend, Decoder, Step
-from neurons.server.answers import require_finite
+from neurons.server.topk_replies import require_finite
 from protocol.errors import FailureKind, QueryError
 from utils.jobs import Job
 

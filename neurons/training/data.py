@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from neurons.config.train import Learning, TrainDataset
 from neurons.corpus.document import Document
-from neurons.corpus.documents import Documents, has_target
+from neurons.corpus.examples import Examples, has_target
 from neurons.model.tokenizer import Tokenizer
 from neurons.model.transformers.limits import window_of
 from neurons.training import goldfish
@@ -39,11 +39,11 @@ class TrainingText:
         if not dataset.path:
             raise InputError("there is no text to train on. Give it with --dataset.path.")
         self._settings, self._block = settings, dataset.block_size
-        self._documents = Documents(dataset, allow_empty=allow_empty)
+        self._documents = Examples(dataset, allow_empty=allow_empty)
         self._validation: Iterable[Document] = ()
         if settings.validation_path:
             elsewhere = dataset.model_copy(update={"path": [settings.validation_path]})
-            self._validation = Documents(elsewhere, allow_empty=allow_empty)
+            self._validation = Examples(elsewhere, allow_empty=allow_empty)
             if not allow_empty and not any(map(has_target, self._validation)):
                 raise InputError("no document in --train.validation_path has a response to predict.")
         keys = map(_key, _usable(self._documents))

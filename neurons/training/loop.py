@@ -30,7 +30,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Step:
+class Update:
     step: int
     epoch: float
     loss: float | None  # None if it was not finite, or if Goldfish loss left no target
@@ -93,7 +93,7 @@ class Trainer:
             tensors |= {f"{key}/{name}": value for key, value in moments.items()}
         return tensors
 
-    def run(self, seed: int, validation_every: int) -> Iterator[Step | Round | None]:
+    def run(self, seed: int, validation_every: int) -> Iterator[Update | Round | None]:
         """Train from `progress` to the plan's end. None is a pause between two pieces of work."""
         progress = self.progress
         if progress.step == progress.round == 0:
@@ -128,7 +128,7 @@ class Trainer:
                 "Check the model's weights, or lower --train.learning_rate."
             )
 
-    def _step(self, seed: int) -> Job[Step]:
+    def _step(self, seed: int) -> Job[Update]:
         epoch, at = divmod(self.progress.step, self.plan.epoch_steps)
         rows = self.data.training.shuffled(seed, epoch, at * self.step_rows, self.step_rows)
         parts = list(batches(sorted(rows, key=lambda row: len(row.tokens)), self.positions))
@@ -157,4 +157,4 @@ class Trainer:
             progress.skipped_in_a_row = 0
         self.optimizer.zero_grad()
         epochs = progress.step / self.plan.epoch_steps
-        return Step(progress.step, epochs, loss if finite and targets else None, rate, targets, not finite)
+        return Update(progress.step, epochs, loss if finite and targets else None, rate, targets, not finite)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurons.corpus.document import Document
-from neurons.corpus.documents import encode
+from neurons.corpus.examples import encode
 from neurons.model.tokenizer import Tokenizer
 from neurons.training.losses import TrainingRow
 from utils.jobs import Job

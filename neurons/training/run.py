@@ -16,7 +16,7 @@ from neurons.training import checkpoints, resume
 from neurons.training.data import TrainingText
 from neurons.training.errors import TrainingError, enough_memory
 from neurons.training.federation import Federation
-from neurons.training.loop import Progress, Round, Step, Trainer
+from neurons.training.loop import Progress, Round, Trainer, Update
 from neurons.training.output import Output, claim
 from utils.jobs import finish
 from utils.progress import ProgressBar
@@ -107,7 +107,7 @@ class Run:
         trainer, every = self.trainer, self.settings.validation_every
         with _stop_requests(self.alone) as stop, ProgressBar(trainer.plan.steps) as bar:
             for event in trainer.run(self.seed + trainer.federation.rank, 1 if every is None else every):
-                if isinstance(event, Step):
+                if isinstance(event, Update):
                     self._after_step(event, bar)
                 elif isinstance(event, Round):
                     self._after_round(event)
@@ -127,7 +127,7 @@ class Run:
         if not plan.steps:
             logger.warning(f"{self.who}No text to train on, so taking the others' average each round.")
 
-    def _after_step(self, step: Step, bar: ProgressBar) -> None:
+    def _after_step(self, step: Update, bar: ProgressBar) -> None:
         plan, every = self.trainer.plan, self.settings.checkpoint_every
         self.log_size = self.output.log({"event": "step", **asdict(step)})
         self.losses |= {"loss": step.loss, "validation_after": None}

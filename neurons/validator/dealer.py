@@ -1,23 +1,22 @@
 """A step's peers and their challenges, and what a validator must say about its text."""
 
 import asyncio
-from collections.abc import Mapping
+import random
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from loguru import logger
 
-from neurons.challenge.drawing import deal_challenges
-from neurons.challenge.examiner import Challenge
-from neurons.challenge.outcome import Failure, Outcome
 from neurons.node.heartbeat import Heartbeat
-from neurons.text.domains import DomainSampler
-from neurons.text.neighbours import sharing_text
-from neurons.text.sampler import OutOfText
+from neurons.sampling.domains import DomainSampler
+from neurons.sampling.neighbours import sharing_text
+from neurons.sampling.sampler import OutOfText
+from neurons.scoring.examiner import Challenge, deal_challenges
+from neurons.scoring.outcome import Failure, Outcome
 from neurons.validator import scoreboard
 from neurons.validator.pacing import text_forecast
-from neurons.validator.peer_sampler import PeerSampler
-from neurons.validator.rules.base import Rule
+from neurons.validator.rules import Rule
 from protocol.errors import FailureKind
 from protocol.network.metagraph import Metagraph, Neuron
 
@@ -101,3 +100,28 @@ class Dealer:
                 f"Validator {hotkey} of this home has sent some of the same text, which this one will send "
                 "again. A server that kept it would win. Give each validator text of its own."
             )
+
+
+class PeerSampler:
+    """A shuffled deck of peers, so that each is asked once before any is asked twice.
+
+    A newcomer waits for the next deck. Put into this one, a stream of new keys would keep it from ending.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._random = random.Random(seed)
+        self._deck: list[str] = []
+
+    def draw(self, hotkeys: Collection[str], count: int, favoured: Sequence[str] = ()) -> list[str]:
+        """Up to `count` of `hotkeys`: all of `favoured`, and the rest from the deck."""
+        if len(hotkeys) <= count:
+            return sorted(hotkeys)
+        self._deck = [hotkey for hotkey in self._deck if hotkey in hotkeys]
+        drawn = list(favoured)
+        while len(drawn) < count:
+            if not self._deck:
+                others = sorted(set(hotkeys) - set(drawn))
+                self._deck = drawn + self._random.sample(others, len(others))
+            if (hotkey := self._deck.pop()) not in drawn:
+                drawn.append(hotkey)
+        return drawn

@@ -7,22 +7,22 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from loguru import logger
 
-from neurons.challenge.examiner import Examiner
-from neurons.challenge.outcome import Outcome
 from neurons.config.validator import ValidatorSettings
 from neurons.node.heartbeat import Heartbeat, attempt
 from neurons.report.folder import REPORT_FILE, state_folder
 from neurons.report.report import Report
-from neurons.report.summary import encode
-from neurons.text.domains import DomainSampler
-from neurons.text.sampler import Finished
+from neurons.report.summary import encode, summarise
+from neurons.sampling.domains import DomainSampler
+from neurons.sampling.sampler import Finished
+from neurons.scoring.examiner import Examiner
+from neurons.scoring.outcome import Outcome
 from neurons.validator import scoreboard
 from neurons.validator.dealer import Deal, Dealer
-from neurons.validator.duel import Replay
 from neurons.validator.metrics import ValidatorMetrics
 from neurons.validator.pacing import Pacer
 from neurons.validator.reporting import build_report
 from neurons.validator.rules import RULES
+from neurons.validator.title import Replay
 from protocol.network.records import MAX_WEIGHTS
 from protocol.storage import write_atomic
 from utils.log import many
@@ -134,7 +134,7 @@ class Validator:
         if self._report and (earners or await self._pays_a_server()):
             given = {hotkey: shares[hotkey] for hotkey in earners[:MAX_WEIGHTS]}
             membership, hotkey = self._heartbeat.membership, self._heartbeat.hotkey
-            summary = encode(self._rule.summarise(self._report))
+            summary = encode(summarise(self._report))
             sent = await attempt(
                 "publish weights", lambda: membership.publish_weights(hotkey, given, summary)
             )

@@ -2,9 +2,9 @@
 
 from prometheus_client import CollectorRegistry, Gauge
 
-from neurons.challenge.losses import LOSSES
-from neurons.challenge.outcome import Outcome
 from neurons.report.report import Report
+from neurons.scoring.outcome import Outcome
+from neurons.scoring.topk_losses import LOSSES
 from utils.log import printable
 from utils.metrics import QueryMetrics
 

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from neurons.challenge.averages import Ema, greatest_mean
-from neurons.challenge.losses import NAN_LOSS, loss
-from neurons.challenge.outcome import Failure, Outcome
-from neurons.validator import credit
+from neurons.scoring import credit
+from neurons.scoring.averages import Ema, greatest_mean
+from neurons.scoring.outcome import Failure, Outcome
+from neurons.scoring.topk_losses import NAN_LOSS, loss
 from protocol.errors import FailureKind
 
 PAIRS_A_PEER = 8  # past these two, the pair that met longest ago is forgotten
@@ -33,7 +33,7 @@ class NextStanding:
 
 
 @dataclass
-class Pair:
+class PairSynergy:
     """Running nvLoss over the steps that two peers shared: of each, and of their averaged prediction."""
 
     first: Ema = field(default_factory=Ema)
@@ -52,7 +52,7 @@ def pair_key(first: str, second: str) -> str:
 @dataclass
 class NextBoard:
     peers: dict[str, NextStanding] = field(default_factory=dict)
-    pairs: dict[str, Pair] = field(default_factory=dict)
+    pairs: dict[str, PairSynergy] = field(default_factory=dict)
 
     def update(self, outcomes: Mapping[str, Outcome], losses: Collection[str]) -> None:
         """`losses` names those that this step's query asks for."""
@@ -82,7 +82,7 @@ class NextBoard:
         synergies = dict.fromkeys(answers, 0.0)
         for first, second in itertools.combinations(answers, 2):
             key = pair_key(first, second)
-            pair = self.pairs[key] = self.pairs.pop(key, Pair())
+            pair = self.pairs[key] = self.pairs.pop(key, PairSynergy())
             pair.first.add(answers[first][1])
             pair.second.add(answers[second][1])
             pair.mixed.add(loss((answers[first][0] + answers[second][0]) / 2))

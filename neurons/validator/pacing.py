@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from neurons.config.validator import FIRST_STEPS, SELDOM, ValidatorSettings
-from neurons.text.domains import Supply
-from neurons.text.rows import TOKEN_BYTES, RowRequest
+from neurons.sampling.domains import Supply
+from neurons.sampling.rows import TOKEN_BYTES, RowRequest
 from utils.log import duration, many
 
 DAY_SECONDS = 86_400

@@ -4,13 +4,13 @@ import math
 import time
 from typing import Any
 
-from neurons.challenge.losses import LOSSES
 from neurons.report.report import DomainReport, DuelReport, PeerReport, ReferenceReport, Report, SynergyReport
-from neurons.validator.duel import Duel
+from neurons.scoring.topk_losses import LOSSES
 from neurons.validator.next_board import NextBoard, NextStanding, pair_key
-from neurons.validator.rules.base import Rule
+from neurons.validator.rules import Rule
 from neurons.validator.standing import StreamStanding
 from neurons.validator.stream_board import StreamBoard
+from neurons.validator.title import Duel
 
 GONE_STEPS = 50  # how long a peer that left stays listed, while there are others
 SYNERGY_PEERS = 16

@@ -5,19 +5,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from neurons.challenge.averages import Ema, Estimate, Rate, greatest_mean, per_byte, plain_mean
-from neurons.challenge.code_length import StreamScore
-from neurons.challenge.outcome import SUSPECT, Failure
-from neurons.validator.drift import Drift
-
-CHAMPION_ANSWERS = 5
-CHAMPION_FAILURES = 3
-CHAMPION_LAPSES = 0.25  # the running share of failures that bars a peer from the title
-PROBATION_ANSWERS = 10
+from neurons.config.validator import CHAMPION_FAILURES, CHAMPION_LAPSES, PROBATION_ANSWERS
+from neurons.scoring.averages import Drift, Ema, Estimate, Rate, greatest_mean, per_byte, plain_mean
+from neurons.scoring.outcome import SUSPECT, Failure, StreamScore
 
 
 @dataclass
-class Level:
+class DomainStanding:
     """Running bits per byte in one domain, less the reference's on the same rows."""
 
     excess: Rate = field(default_factory=Rate)
@@ -32,7 +26,7 @@ class Level:
 
 @dataclass
 class StreamStanding:
-    levels: dict[str, Level] = field(default_factory=dict)  # by domain
+    levels: dict[str, DomainStanding] = field(default_factory=dict)  # by domain
     drift: Drift = field(default_factory=Drift)
     seconds: Ema = field(default_factory=Ema)
     record: Ema = field(default_factory=Ema)  # towards 1 for an answer, and 0 for a failure
@@ -69,7 +63,7 @@ class StreamStanding:
             self._watch(plain_mean(list(steps.values())))
             self.probation = max(0, self.probation - 1)
         for name, step in steps.items():
-            level = self.levels[name] = self.levels.get(name) or Level()
+            level = self.levels[name] = self.levels.get(name) or DomainStanding()
             level.excess.add_step(step)
             if finished:
                 level.finished.add(step.mean)

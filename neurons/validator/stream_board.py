@@ -6,15 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from neurons.challenge.averages import Ema, plain_mean
-from neurons.challenge.code_length import StreamScore
-from neurons.challenge.outcome import Outcome
 from neurons.config.validator import CHAMPION_MARGIN
-from neurons.validator import credit
-from neurons.validator.duel import Replay
-from neurons.validator.pool import POOL_ALPHA, Pool
+from neurons.scoring import credit
+from neurons.scoring.averages import Ema, plain_mean
+from neurons.scoring.outcome import Outcome, StreamScore
+from neurons.validator.reference_average import POOL_ALPHA, ReferenceAverage
 from neurons.validator.standing import StreamStanding
-from neurons.validator.title import Title
+from neurons.validator.title import Replay, Title
 
 LEAST_INTERVAL = 1e-6  # rows that are all alike would give none
 SUSPECT_BYTES = 256  # of a replay: by answering only a word or two, a champion could frame its challenger
@@ -25,7 +23,7 @@ class StreamBoard:
     reference: str = ""  # the model that levels are measured against
     peers: dict[str, StreamStanding] = field(default_factory=dict)
     title: Title = field(default_factory=Title)
-    pools: dict[str, Pool] = field(default_factory=dict)  # by domain
+    pools: dict[str, ReferenceAverage] = field(default_factory=dict)  # by domain
     pooled_bytes: Ema = field(default_factory=Ema)
     pooled_tokens: Ema = field(default_factory=Ema)
 
@@ -106,7 +104,7 @@ class StreamBoard:
         for name in scores[0].domains:
             bits = np.concatenate([score.reference[score.domains[name]] for score in scores])
             sizes = np.concatenate([score.sizes[score.domains[name]] for score in scores])
-            self.pools.setdefault(name, Pool()).add(bits, sizes)
+            self.pools.setdefault(name, ReferenceAverage()).add(bits, sizes)
         self.pooled_bytes.add(sum(int(score.sizes.sum()) for score in scores), POOL_ALPHA)
         self.pooled_tokens.add(sum(score.standard_tokens for score in scores), POOL_ALPHA)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from neurons.validator.rules.reasons import Reason
+from neurons.views.reasons import Reason
 from protocol.network.addresses import may_dial
 from protocol.network.consensus import KAPPA
 from protocol.network.metagraph import Metagraph, Neuron

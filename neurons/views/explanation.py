@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from neurons.report.report import Report
-from neurons.report.summary import Summary, SummaryError, decode, short_key
-from neurons.validator.rules import RULES
-from neurons.validator.rules.reasons import Reason
+from neurons.report.summary import Summary, SummaryError, decode, short_key, summarise
 from neurons.views.consensus import network_reasons
-from neurons.views.contest import Contest, contest
+from neurons.views.duels import Contest, contest
 from neurons.views.lookup import PeerIdentity, find_peer, known_peers
 from neurons.views.names import label
+from neurons.views.reasons import Reason
+from neurons.views.rules import VIEWS
 from protocol.network.metagraph import Metagraph, Neuron
 from utils.log import duration
 
@@ -79,9 +79,7 @@ def explain(wanted: str, metagraph: Metagraph, reports: Sequence[Report], valida
         age = max(0.0, time.time() - times[key])
         report, summary = own.get(key), None
         try:
-            summary = (
-                RULES[report.rule].summarise(report) if report else decode(metagraph.weights[key].summary)
-            )
+            summary = summarise(report) if report else decode(metagraph.weights[key].summary)
             found = validator_reasons(summary, peer.hotkey, names, server) or [_unlisted(server, age)]
         except SummaryError as error:
             found = [Reason("no summary", f"This validator gives no reasons: {error}.")]
@@ -103,7 +101,7 @@ def validator_reasons(
 ) -> list[Reason]:
     """Empty for a peer that the summary does not know. `server` is the peer, if it is registered now."""
     if short_key(hotkey) in summary.standings:
-        found = RULES[summary.rule].explainer(summary, hotkey, names).reasons()
+        found = VIEWS[summary.rule].explainer(summary, hotkey, names).reasons()
         return [BACK if server and reason.cause == "gone" else reason for reason in found]
     if summary.omitted:
         text = (

@@ -9,8 +9,8 @@ from rich.live import Live
 from rich.text import Text
 
 from neurons.report.report import PeerReport, Report
-from neurons.validator.rules import RULES
 from neurons.views.duels import duel_lines
+from neurons.views.rules import VIEWS
 from utils.log import printable
 
 GAP = "  "
@@ -47,7 +47,7 @@ LEFT_ALIGNED = {"model", "hotkey", "status"}
 
 
 def _columns(report: Report, all_columns: bool) -> dict[str, list[str]]:
-    rule, peers = RULES[report.rule], report.peers
+    rule, peers = VIEWS[report.rule], report.peers
     names = list(CELLS) if all_columns else ["#", "UID", "model", "weight", *rule.columns, "time", "status"]
     cells = {
         name: [CELLS[rule.seconds if name == "time" else name](peer) for peer in peers] for name in names

@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
 from protocol.formats import Format
 from protocol.network.charter import Charter
 from protocol.network.fields import RecordError
@@ -34,15 +32,11 @@ class SqliteRegistry(Registry):
         self._serial = 0  # rows up to here have been verified into `_held`
         self._held: dict[str, tuple[Entry, int]] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Held by writers. A neuron of the first release takes it to switch the file to WAL, which fails
-        # at once if anyone is writing.
-        self._writing = FileLock(path.with_suffix(".lock"), BUSY_SECONDS)
-        with self._guarded(), self._writing:
+        with self._guarded():
             self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             FORMAT.prepare(self._db, SCHEMA, f"the registry {path}")
-            # WAL shares memory between processes, which is unsafe on NFS. A file stays in it only while
-            # an older neuron has it open.
-            with contextlib.suppress(sqlite3.OperationalError):
+            # Some stored files are in WAL mode, which shares memory between processes: unsafe on NFS.
+            with contextlib.suppress(sqlite3.OperationalError):  # another neuron is switching it
                 self._db.execute("PRAGMA journal_mode = DELETE")
 
     def put(self, data: bytes) -> bool:
@@ -53,7 +47,7 @@ class SqliteRegistry(Registry):
     def merge(self, checked: Iterable[tuple[Entry, bytes]]) -> int:
         """Store the entries that are newer than those held, and count them."""
         stored = 0
-        with self._guarded(), self._writing, self._db:
+        with self._guarded(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             self._db.execute("DELETE FROM entries WHERE keep_until <= ?", [time.time()])
             for entry, data in checked:

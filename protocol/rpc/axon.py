@@ -26,7 +26,7 @@ from protocol.rpc.codec import REQUEST
 from protocol.rpc.generation import PULSE_SECONDS, GenerationRequest, Piece, Prompt, Tokenized
 from protocol.rpc.receipts import ClaimedRow, SeriesBook, Statement, decode_claim, decode_ticket
 from protocol.rpc.tls import Credentials
-from protocol.rpc.transport import MAX_DETAIL_CHARS, OPTIONS, SERVICE, STATUS
+from protocol.rpc.transport import MAX_DETAIL_CHARS, OPTIONS, SERVICE, STATUS, WIRE, other_wire
 from protocol.rpc.workload import Booking
 from protocol.synapse import (
     MAX_REQUEST_BYTES,
@@ -62,7 +62,7 @@ class Service(Protocol):
     def stream(self, contexts: Sequence[str], stake: float) -> Predictor: ...
 
 
-class Step(NamedTuple):
+class NamedTokens(NamedTuple):
     """One token of each live row: the server's two predictions, and what the caller named after each."""
 
     over_buckets: NDArray[np.float16]
@@ -75,7 +75,7 @@ class Step(NamedTuple):
 class Witness(Protocol):
     """A server's own account of one ComparisonStream."""
 
-    def note(self, step: Step) -> None: ...
+    def note(self, step: NamedTokens) -> None: ...
     async def confirm(self, contexts: Sequence[str], claim: Sequence[ClaimedRow]) -> None:
         """Raise QueryError unless the claim is fair, and is what the stream was."""
 
@@ -181,6 +181,8 @@ class Axon:
     async def _hello(self, data: bytes, context: Context) -> bytes:
         async with self._answering(context, "Hello"):
             request = codec.parse(wire.HelloRequest, data, REQUEST)
+            if request.wire != WIRE:
+                raise other_wire(server=WIRE, caller=request.wire)
             if not is_address(request.sender) or len(request.nonce) != NONCE_BYTES:
                 raise QueryError(REQUEST, f"Hello needs a hotkey and a nonce of {NONCE_BYTES} bytes")
             greeting = wire.Greeting(
@@ -188,6 +190,7 @@ class Axon:
                 vocabulary_digest=self._service.vocabulary.digest,
                 certificate=self.certificate,
                 calls=self._calls,
+                wire=WIRE,
             )
             exchange = self._gate.exchange(request.sender, request.nonce)
             return exchange.seal("hello reply", greeting.SerializeToString()).SerializeToString()
@@ -328,7 +331,7 @@ class Axon:
             tokens = _ids(named.ids, rows, "token id", len(vocabulary.tokens))
             keep = codec.unpack(named.keep, "u1", (rows,), "keep", REQUEST) != 0
             if witness:
-                witness.note(Step(over_buckets, buckets, over_places, tokens, keep))
+                witness.note(NamedTokens(over_buckets, buckets, over_places, tokens, keep))
             if not (rows := int(keep.sum())):
                 return
             with self._admission.workload.working(booking):

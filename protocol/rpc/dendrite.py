@@ -29,7 +29,7 @@ from protocol.rpc.generation import (
     check_prompts,
 )
 from protocol.rpc.receipts import ClaimedRow, Ticket, encode_claim, encode_ticket
-from protocol.rpc.transport import ENVELOPE_BYTES, KIND, MAX_DETAIL_CHARS, OPTIONS, SERVICE
+from protocol.rpc.transport import ENVELOPE_BYTES, KIND, MAX_DETAIL_CHARS, OPTIONS, SERVICE, WIRE, other_wire
 from protocol.synapse import (
     MAX_REPLY_BYTES,
     MAX_STREAM_SECONDS,
@@ -43,7 +43,6 @@ from protocol.vocab.standard import standard_vocabulary
 
 MAX_GREETING_BYTES = 8 << 10
 DEADLINE_SLACK_SECONDS = 0.5
-FIRST_CALLS = ("Hello", "Forward", "Declare", "TextCausalLMStream")  # of a server that lists none
 
 
 class Dendrite:
@@ -101,13 +100,15 @@ class Dendrite:
         self, channel: grpc.aio.Channel, expected: str | None, certificate: bytes
     ) -> "Connection":
         nonce, began = secrets.token_bytes(NONCE_BYTES), time.time()
-        request = wire.HelloRequest(sender=self.hotkey.address, nonce=nonce)
+        request = wire.HelloRequest(sender=self.hotkey.address, nonce=nonce, wire=WIRE)
         envelope = await _call(channel, "Hello", request, MAX_GREETING_BYTES)
         # The server itself refuses a caller from another network, and says so.
         exchange = Exchange(
             self.hotkey, expected or envelope.sender, envelope.network, envelope.session, nonce
         )
         greeting = codec.parse(wire.Greeting, exchange.open("hello reply", envelope), REPLY)
+        if greeting.wire != WIRE:
+            raise other_wire(server=greeting.wire, caller=WIRE)
         if b"".join(greeting.certificate.split()) != b"".join(certificate.split()):  # PEM wraps freely
             raise QueryError(
                 FailureKind.UNAUTHENTICATED, "the TLS certificate is not the one that the hotkey signed"
@@ -135,7 +136,7 @@ class Connection:
         self.network = envelope.network[:MAX_DETAIL_CHARS]
         self.model = greeting.model[:MAX_DETAIL_CHARS]
         self.vocabulary_digest = greeting.vocabulary_digest[:32]
-        self.calls = frozenset(greeting.calls or FIRST_CALLS)
+        self.calls = frozenset(greeting.calls)
         self.encrypted = bool(greeting.certificate)
         self.clock_offset = clock_offset  # seconds that the server's clock is ahead
 

@@ -18,7 +18,7 @@ LONGEST_MATCH_BYTES = 64  # so that a vocabulary of huge tokens cannot make matc
 _MARK_TOKENS = [bytes([byte]) for byte in SPACE_MARK.encode()]
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     token: int  # LACKING for a byte that no token covers
     length: int  # bytes of the span; 0 for the first two tokens of a space that takes three
 
@@ -37,9 +37,9 @@ class Segmenter:
                 ids[spelling] = token
         return ids
 
-    def cut(self, span: bytes, hints: Sequence[Hint] = ()) -> list[Piece]:
+    def cut(self, span: bytes, hints: Sequence[Hint] = ()) -> list[Segment]:
         """Keep each hinted token that fits the bytes, and fill what is left by longest match."""
-        pieces: list[Piece] = []
+        pieces: list[Segment] = []
         done, size = 0, len(self.vocabulary.tokens)
         spellings = [self.vocabulary.tokens[token] if 0 <= token < size else b"" for token, _, _ in hints]
         for index, ((token, start, end), spelling) in enumerate(zip(hints, spellings, strict=True)):
@@ -48,22 +48,22 @@ class Segmenter:
                 and start >= done
                 and span.startswith(b" ", start)
             ):
-                mark = [Piece(token, 0), Piece(hints[index + 1][0], 0), Piece(hints[index + 2][0], 1)]
+                mark = [Segment(token, 0), Segment(hints[index + 1][0], 0), Segment(hints[index + 2][0], 1)]
                 pieces += [*self._longest_match(span[done:start]), *mark]
                 done = start + 1
                 continue
             for at in (done, start, end - len(spelling)) if spelling else ():
                 if done <= at <= end - len(spelling) and span.startswith(spelling, at):
-                    pieces += [*self._longest_match(span[done:at]), Piece(token, len(spelling))]
+                    pieces += [*self._longest_match(span[done:at]), Segment(token, len(spelling))]
                     done = at + len(spelling)
                     break
         return pieces + self._longest_match(span[done:])
 
-    def _longest_match(self, text: bytes) -> list[Piece]:
+    def _longest_match(self, text: bytes) -> list[Segment]:
         pieces, at = [], 0
         while at < len(text):
             lengths = range(min(LONGEST_MATCH_BYTES, len(text) - at), 0, -1)
             length = next((n for n in lengths if text[at : at + n] in self._ids), 1)
-            pieces.append(Piece(self._ids.get(text[at : at + length], LACKING), length))
+            pieces.append(Segment(self._ids.get(text[at : at + length], LACKING), length))
             at += length
         return pieces

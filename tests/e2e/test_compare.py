@@ -11,7 +11,6 @@ import pytest
 from neurons.config.common import Wallet
 from neurons.node.wallet import open_hotkey
 from tests.direct import byte_model
-from tests.release.history import check_out, released
 from tests.support import Process, run
 from tests.vendors import write_text
 
@@ -92,18 +91,19 @@ def test_a_killed_server_has_failed_the_others_finish_and_anyone_can_verify_it(t
     assert (checked.returncode, checked.stdout[:6], buyer in checked.stdout) == (0, "Sound:", True)
 
 
-def test_a_server_of_the_first_release_enters_unsigned_and_ctrl_c_gives_a_sound_result(tmp_path):
-    source, model = check_out(tmp_path / "release"), byte_model(tmp_path / "tiny")
-    with released(source, tmp_path / "old.log", "core_server", model, "--axon.port=0") as old:
+def test_ctrl_c_gives_a_sound_result(tmp_path):
+    with Process(
+        tmp_path / "server.log", "core_server", byte_model(tmp_path / "tiny"), "--axon.port=0"
+    ) as server:
         # One alone is never measured to within so small a margin.
         flags = ["--dataset.path=text.txt", *ROWS, "--stream.rows=2", "--output=result.json"]
-        with Process(tmp_path / "log", "logitnet", "compare", entrant(old), *flags) as buyer:
+        with Process(tmp_path / "log", "logitnet", "compare", entrant(server), *flags) as buyer:
             buyer.wait_for(" 4 rows").popen.send_signal(signal.SIGINT)
             assert buyer.popen.wait(120) == 0, buyer.output
     result = json.loads((tmp_path / "result.json").read_text())
     [alone] = result["entrants"]
-    assert (result["stopped"], alone["status"], alone["signed"]) == ("interrupted", "ok", False)
+    assert (result["stopped"], alone["status"], alone["signed"]) == ("interrupted", "ok", True)
     assert alone["rows"] >= 4
     checked = run("logitnet", "verify", "result.json")
     assert checked.returncode == 0
-    assert "Unsigned, and so on the referee's word alone: tiny." in checked.stdout
+    assert "Signed by tiny" in checked.stdout

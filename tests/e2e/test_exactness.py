@@ -8,14 +8,13 @@ import math
 import numpy as np
 import pytest
 
-from neurons.challenge.drawing import draw_challenges
-from neurons.challenge.examiner import Challenge, Examiner
-from neurons.challenge.reference import Reference
 from neurons.commands.core_validator import CoreValidator
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
-from neurons.text.rows import Row
-from neurons.text.sampler import TextSampler
+from neurons.sampling.rows import Row
+from neurons.sampling.sampler import TextSampler
+from neurons.scoring.examiner import Challenge, Examiner, draw_challenges
+from neurons.scoring.reference import Reference
 from protocol import Dendrite, Query
 from tests import tiny
 from tests.network import model_service, serving

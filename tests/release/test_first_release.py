@@ -19,8 +19,8 @@ from neurons.node.membership import join
 from neurons.report import summary
 from neurons.report.folder import read_report
 from neurons.report.history import History
-from neurons.text.rows import RowRequest
-from neurons.text.sampler import OutOfText, TextSampler
+from neurons.sampling.rows import RowRequest
+from neurons.sampling.sampler import OutOfText, TextSampler
 from neurons.validator import scoreboard
 from protocol import Hotkey
 from protocol.formats import Format, NewerFormat

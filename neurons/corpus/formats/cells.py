@@ -17,7 +17,7 @@ class Dialect:
     padded: bool = False  # a space follows each delimiter
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     first_line: int
     last_line: int
     cells: list[str]
@@ -28,7 +28,7 @@ class Row(NamedTuple):
         cells = self.cells
         return next((len(cells) - at for at, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
-    def fits(self, header: "Row") -> bool:
+    def fits(self, header: "TableRow") -> bool:
         return len(self.cells) >= header.width and self.width <= len(header.cells)
 
 
@@ -40,7 +40,9 @@ class BadRow(Exception):
         self.line, self.is_too_long = line, "field limit" in str(error)
 
 
-def read_rows(lines: Iterable[tuple[int, str]], dialect: Dialect, *, strict: bool = True) -> Iterator[Row]:
+def read_rows(
+    lines: Iterable[tuple[int, str]], dialect: Dialect, *, strict: bool = True
+) -> Iterator[TableRow]:
     """The rows that are not blank."""
     first = last = 0  # of the row being read; `first` is 0 between rows
 
@@ -61,7 +63,7 @@ def read_rows(lines: Iterable[tuple[int, str]], dialect: Dialect, *, strict: boo
     )
     try:
         for cells in reader:
-            row, first = Row(first, last, cells), 0
+            row, first = TableRow(first, last, cells), 0
             if row.width:
                 yield row
     except csv.Error as error:

@@ -8,7 +8,7 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from neurons.corpus.files import read_lines, too_long
-from neurons.corpus.formats.cells import ONE_COLUMN, BadRow, Row, read_rows
+from neurons.corpus.formats.cells import ONE_COLUMN, BadRow, TableRow, read_rows
 from neurons.corpus.formats.header import Layout, find_layout, numbers_columns
 from neurons.corpus.record import Record, repeated
 from protocol.errors import InputError
@@ -40,7 +40,7 @@ def read_delimited(
             "If it is the header, give its column's name."
         )
 
-    def rows(quoted: bool) -> Iterator[Row]:
+    def rows(quoted: bool) -> Iterator[TableRow]:
         lines = dropwhile(lambda line: line[0] < layout.first_data_line, read_lines(path, encoding))
         return read_rows(lines, replace(layout.dialect, quoted=quoted))
 
@@ -71,7 +71,7 @@ def read_layout(
         raise too_long(f"{path}, line {bad.line}") from None
 
 
-def _records(path: Path, layout: Layout, rows: Iterator[Row]) -> Iterator[Record]:
+def _records(path: Path, layout: Layout, rows: Iterator[TableRow]) -> Iterator[Record]:
     names, width = layout.names, layout.top.width
     twice = {name: repeated(name) for name, count in Counter(names).items() if name and count > 1}
     for row in rows:
@@ -88,11 +88,11 @@ def _records(path: Path, layout: Layout, rows: Iterator[Row]) -> Iterator[Record
         )
 
 
-def _is_same(row: Row, header: Row) -> bool:
+def _is_same(row: TableRow, header: TableRow) -> bool:
     return row.cells[0].removeprefix("\ufeff") == header.cells[0] and row.cells[1:] == header.cells[1:]
 
 
-def _is_quoted(path: Path, layout: Layout, rows: Callable[[bool], Iterator[Row]]) -> bool:
+def _is_quoted(path: Path, layout: Layout, rows: Callable[[bool], Iterator[TableRow]]) -> bool:
     """CSV is. Many programs write TSV, or one column, with no quoting: so the whole file has to tell."""
     if layout.dialect.delimiter not in ("\t", ONE_COLUMN):
         return True
@@ -112,7 +112,7 @@ def _is_quoted(path: Path, layout: Layout, rows: Callable[[bool], Iterator[Row]]
     )
 
 
-def _quotation_marks(rows: Iterator[Row], layout: Layout) -> _Marks | None:
+def _quotation_marks(rows: Iterator[TableRow], layout: Layout) -> _Marks | None:
     """None if the rows, read with no quoting, do not fit the header."""
     marks, bare, needless = _Marks(), set[int](), set[int]()  # the last two hold columns
     for row in rows:
@@ -131,7 +131,7 @@ def _quotation_marks(rows: Iterator[Row], layout: Layout) -> _Marks | None:
     return marks
 
 
-def _all_fit(rows: Iterator[Row], layout: Layout) -> bool:
+def _all_fit(rows: Iterator[TableRow], layout: Layout) -> bool:
     try:
         return all(row.fits(layout.top) for row in rows)
     except BadRow as bad:

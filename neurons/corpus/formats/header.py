@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from neurons.corpus.fields import MISSING, NUMBER, USUAL_NAMES
-from neurons.corpus.formats.cells import ONE_COLUMN, Dialect, Row, read_rows
+from neurons.corpus.formats.cells import ONE_COLUMN, Dialect, TableRow, read_rows
 from neurons.corpus.record import field_name
 
 DELIMITERS = "\t;|,"  # of two that fit equally, the one that is rarer in text
@@ -29,7 +29,7 @@ Header = Literal["sure", "likely"] | None  # sure by a known name, or by a word 
 @dataclass(frozen=True)
 class Layout:
     dialect: Dialect
-    top: Row  # the header, or else the first row of data
+    top: TableRow  # the header, or else the first row of data
     header: Header
     fit: float  # the share of the rows below that have its several columns
 
@@ -88,7 +88,7 @@ def _layout(sample: list[tuple[int, str]], dialect: Dialect, asked: Collection[s
     return Layout(dialect, top, header, fitting / len(below) if below else float(at == 0))
 
 
-def _after_titles(rows: list[Row], asked: Collection[str]) -> int:
+def _after_titles(rows: list[TableRow], asked: Collection[str]) -> int:
     """The first row as wide as most are, unless one with a known name has only titles above it."""
     # A header names every column, but a row of data may end in empty cells.
     sizes = [len(row.cells) if numbers_columns(asked) else row.width for row in rows]
@@ -100,7 +100,7 @@ def _after_titles(rows: list[Row], asked: Collection[str]) -> int:
     return next((at for at in known if at == 0 or asked or _is_under_titles(rows, at)), full)
 
 
-def _is_under_titles(rows: list[Row], at: int) -> bool:
+def _is_under_titles(rows: list[TableRow], at: int) -> bool:
     """A title has other columns than the header. One that has the same needs another sign."""
     above, header, below = rows[:at], rows[at], rows[at + 1 :]
     if not below:
@@ -114,7 +114,7 @@ def _is_under_titles(rows: list[Row], at: int) -> bool:
     return not alike or is_dated or is_set_off or is_lone or heads_numbers
 
 
-def _header(top: Row, below: list[Row], asked: Collection[str]) -> Header:
+def _header(top: TableRow, below: list[TableRow], asked: Collection[str]) -> Header:
     if numbers_columns(asked) and not _has_known_name(top, asked):
         return None
     if _has_known_name(top, asked) or _heads_numbers(top, below):
@@ -124,13 +124,13 @@ def _header(top: Row, below: list[Row], asked: Collection[str]) -> Header:
     return "likely" if _reads_as_names(top) else None
 
 
-def _has_known_name(row: Row, asked: Collection[str]) -> bool:
+def _has_known_name(row: TableRow, asked: Collection[str]) -> bool:
     """One that was asked for, or else a usual one. In a row that begins with an id, such a word is data."""
     is_data = _is_number(row.cells[0]) and not YEAR.fullmatch(row.cells[0]) and not _reads_as_names(row)
     return not is_data and not (set(asked) or USUAL_NAMES).isdisjoint(map(field_name, row.cells))
 
 
-def _heads_numbers(top: Row, below: list[Row]) -> bool:
+def _heads_numbers(top: TableRow, below: list[TableRow]) -> bool:
     """Whether it has a word above a column of numbers."""
     columns = zip(top.cells, *(row.cells for row in below if len(row.cells) >= top.width), strict=False)
     return any(
@@ -139,7 +139,7 @@ def _heads_numbers(top: Row, below: list[Row]) -> bool:
     )
 
 
-def _reads_as_names(row: Row) -> bool:
+def _reads_as_names(row: TableRow) -> bool:
     names = [cell.strip() for cell in row.cells if cell.strip()]
     if names == [str(at) for at in range(len(names))]:  # as pandas names columns that have no name
         return True
@@ -148,7 +148,7 @@ def _reads_as_names(row: Row) -> bool:
     return not _has_number(row) and all(len(name.split()) <= MAX_NAME_WORDS for name in names)
 
 
-def _has_number(row: Row) -> bool:
+def _has_number(row: TableRow) -> bool:
     return any(map(_is_number, row.cells))
 
 

@@ -1,5 +1,6 @@
 """One prompt's answer in the making."""
 
+import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -7,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from neurons.model.backend import Backend
-from neurons.server.generation.detokenizer import Detokenizer
 from neurons.server.generation.prompts import adds_space, begun_row, prompt_ids, prompt_texts, spell
 from neurons.server.generation.sampling import sample, scored_tokens
 from protocol.errors import FailureKind, QueryError
@@ -121,3 +121,27 @@ class Completion:
                 f"but the prompt has {len(self.row):,} and the answer may take {wanted:,}",
             )
         return wanted
+
+
+class Detokenizer:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""  # it may be the start of a stop string
+        self.stopped = False
+
+    def add(self, data: bytes, *, final: bool = False) -> str:
+        """The text that `data` settles. At a stop string, that is what comes before it."""
+        text = self._held + self._decoder.decode(data, final)
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)]
+        settled = len(text) if final else self._settled(text)
+        self._held = text[settled:]
+        return text[:settled]
+
+    def _settled(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
+from neurons.engine.worker import Worker
 from neurons.model.backend import Backend, Places
 from neurons.server.generation.completion import Completion, Outlet
 from neurons.server.generation.prompts import tokenize
 from neurons.server.generation.sampling import scored_tokens
 from neurons.server.generation.scheduler import Scheduler
-from neurons.server.worker import Worker
 from protocol.rpc.generation import MAX_REPLY_TOKENS, GenerationRequest, Piece, Prompt, Token, Tokenized
 from protocol.synapse import require_within
 from utils.jobs import Job, once

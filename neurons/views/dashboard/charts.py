@@ -5,8 +5,8 @@ from typing import Any
 
 from neurons.report.history import History
 from neurons.report.report import DuelReport, PeerReport, Report
-from neurons.validator.rules import RULES
 from neurons.views.names import short_name
+from neurons.views.rules import VIEWS
 
 COLOURS = 8  # in dashboard.css, and so the most peers in a chart
 DIGITS = 5
@@ -23,7 +23,7 @@ def colours(report: Report) -> dict[str, int]:
 
 def curves(report: Report, history: History, peers: Sequence[PeerReport]) -> dict[str, Any]:
     """The data of charts.js: the steps, each peer's line by its hotkey, and the first in rank."""
-    found, own, rule = history.curves([peer.hotkey for peer in peers]), colours(report), RULES[report.rule]
+    found, own, rule = history.curves([peer.hotkey for peer in peers]), colours(report), VIEWS[report.rule]
 
     def line(peer: PeerReport) -> dict[str, Any]:
         figures = found.peers[peer.hotkey]
@@ -66,7 +66,7 @@ class Axis:
 
 def loss_axis(report: Report) -> Axis:
     """One hopeless peer must not squeeze the rest into a dot."""
-    rule = RULES[report.rule]
+    rule = VIEWS[report.rule]
     known = [peer for peer in report.peers if peer.figure(rule.loss) is not None]
     known = [peer for peer in known if peer.status == "ok"] or known
     spans = [(peer.figure(rule.loss), peer.figure(rule.interval) if rule.interval else 0) for peer in known]

@@ -11,16 +11,16 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from neurons.challenge.intervals import LEAST_ROWS
 from neurons.report.history import History
 from neurons.report.report import PeerReport, Report
-from neurons.report.summary import short_key
-from neurons.validator.rules import RULES
-from neurons.validator.rules.duel_words import VERDICTS, lead
+from neurons.report.summary import short_key, summarise
+from neurons.scoring.paired import LEAST_ROWS
 from neurons.views.consensus import network_reasons
 from neurons.views.dashboard import charts
+from neurons.views.duels import VERDICTS, lead
 from neurons.views.explanation import validator_reasons
 from neurons.views.names import full_name, label, short_name
+from neurons.views.rules import VIEWS
 from protocol.network.metagraph import Snapshot, build_metagraph
 from utils.log import printable
 
@@ -62,8 +62,8 @@ def consensus_stamp(network: Snapshot | None) -> str:
 
 
 def _render(template: str, report: Report, network: Snapshot | None, **values: Any) -> str:
-    rule = RULES[report.rule]
-    summary = rule.summarise(report)
+    rule = VIEWS[report.rule]
+    summary = summarise(report)
     names = {short_key(peer.hotkey): label(peer.uid, peer.model) for peer in report.peers}
     metagraph = build_metagraph(network, time.time()) if network else None
     servers = {server.hotkey: server for server in metagraph.servers} if metagraph else {}

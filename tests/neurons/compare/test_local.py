@@ -9,8 +9,8 @@ import pytest
 from neurons.compare.local import LocalEntrant
 from neurons.compare.rows import DealtRow
 from neurons.config.compare import CompareNeuron
+from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
-from neurons.server.worker import Worker
 from tests.network import model_service
 from tests.peers import UNSEEN_TEXT
 from tests.plain import Direct

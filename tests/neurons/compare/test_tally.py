@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from neurons.challenge.intervals import Interval
 from neurons.compare.result import Attendance, ChallengeRecord, Party, RowRecord, Score, Terms
 from neurons.compare.tally import Tally, verdict
 from neurons.compare.wording import headline
+from neurons.scoring.paired import Interval
 from tests.watching import watch
 
 

@@ -7,7 +7,7 @@ import pytest
 from neurons.commands.data import Inspect
 from neurons.config.dataset import Dataset, DomainDataset
 from neurons.corpus.corpus import open_corpus
-from neurons.corpus.documents import Documents
+from neurons.corpus.examples import Examples
 from neurons.corpus.prepare import prepare
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import numbered, texts, write_text
@@ -113,7 +113,7 @@ def test_a_script_does_not_stand_in_for_the_data_beside_it(tmp_path):
 
 def test_a_run_saved_among_the_code_does_not_change_what_is_read(project):
     tree(project, {"out/loss.jsonl": '{"step": 1}\n', "out/config.json": "{}", "out/merges.txt": "a b\n"})
-    assert [document.text for document in Documents(Dataset(path=[project]))] == [MAIN, UTIL]
+    assert [document.text for document in Examples(Dataset(path=[project]))] == [MAIN, UTIL]
 
 
 def test_domains_are_never_taken_for_the_built_in_text(project):
@@ -131,4 +131,4 @@ def test_inspect_gives_each_domain_and_lasts_as_long_as_the_shortest(tmp_path, c
     assert figures == {"prose": (640, 80), "code": (64, 8)}  # 8 rows of each a step
     assert (report["documents"], report["steps"], report["domains"]["code"]["bytes"]) == (704, 8, 64 * 12)
     Inspect.parse(flags).run()
-    assert "code\n  Documents  64 in 64 sources\n" in capsys.readouterr().out
+    assert "code\n  Examples  64 in 64 sources\n" in capsys.readouterr().out

@@ -12,9 +12,9 @@ from neurons.corpus import tokens
 from neurons.corpus.corpus import open_corpus
 from neurons.corpus.formats import mds_writer
 from neurons.corpus.formats.mds import read_mds
-from neurons.text import survey
-from neurons.text.rows import RowRequest
-from neurons.text.sampler import OutOfText, TextSampler
+from neurons.sampling import survey
+from neurons.sampling.rows import RowRequest
+from neurons.sampling.sampler import OutOfText, TextSampler
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import numbered, texts, write_text
 from tests.support import PYTHIA, Process, run, shared, wait_for

@@ -13,7 +13,7 @@ import zstandard
 from neurons.config.dataset import Dataset
 from neurons.corpus import files
 from neurons.corpus.corpus import open_corpus
-from neurons.corpus.records import read_records
+from neurons.corpus.structured import read_records
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import texts
 

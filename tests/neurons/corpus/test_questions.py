@@ -1,7 +1,7 @@
 import pytest
 
 from neurons.config.dataset import Dataset
-from neurons.corpus.documents import Documents
+from neurons.corpus.examples import Examples
 from neurons.corpus.questions import Question, holds_questions, read_questions
 from protocol.errors import InputError
 from tests.learners import write_records
@@ -92,5 +92,5 @@ def test_a_stray_file_beside_questions_and_text_is_skipped(tmp_path):
     (tmp_path / "quiz.jsonl").write_text('{"question": "Which one?", "choices": ["x", "y"], "answer": 1}\n')
     (tmp_path / "notes.txt").write_text("Some words to learn from.")
     (tmp_path / "dataset_info.json").write_text('{"version": 3, "rows": 1}')
-    texts = [document.text for document in Documents(Dataset(path=[tmp_path]))]
+    texts = [document.text for document in Examples(Dataset(path=[tmp_path]))]
     assert texts == ["Some words to learn from.", "Which one?\nAnswer: y"]

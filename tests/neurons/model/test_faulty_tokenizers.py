@@ -9,9 +9,9 @@ import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
 from benchmarks.architectures import byte_tokenizer
-from neurons.challenge.sandbox import SandboxedSegmenter
 from neurons.commands.check import Check
 from neurons.model.transformers.tokenizer import HubTokenizer
+from neurons.scoring.sandbox import SandboxedSegmenter
 from protocol.errors import InputError
 from protocol.synapse import Vocabulary
 from protocol.vocab.segment import LACKING

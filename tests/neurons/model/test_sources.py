@@ -11,7 +11,7 @@ import transformers
 from neurons.commands.core_server import declared_name, key_name
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
-from neurons.model.transformers.sources import read_tokenizer
+from neurons.model.transformers.checkpoint import read_tokenizer
 from protocol.errors import InputError
 from tests.direct import byte_model, edit_weights
 

@@ -5,8 +5,7 @@ import zlib
 import pytest
 
 from neurons.report.report import Report
-from neurons.report.summary import decode, encode, short_key
-from neurons.validator.rules.stream import StreamRule
+from neurons.report.summary import decode, encode, short_key, summarise
 from protocol import FailureKind, Hotkey, QueryError
 from protocol.network.records import MAX_SUMMARY_BYTES
 from tests.peers import Honest
@@ -43,7 +42,7 @@ async def test_a_summary_of_too_many_peers_fits_and_keeps_the_champion_and_the_f
         for _ in range(8_000)
     ]
     report["champion"], report["peers"][-1]["status"] = report["peers"][-2]["hotkey"], "timeout"
-    data = encode(StreamRule.summarise(Report.model_validate(report)))
+    data = encode(summarise(Report.model_validate(report)))
     published = decode(data)
     assert len(data) <= MAX_SUMMARY_BYTES
     assert published.omitted > 0 and published.omitted + len(published.peers) == 8_000

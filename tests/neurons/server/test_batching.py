@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from neurons.challenge.code_length import BitCounter
-from neurons.challenge.examiner import play
+from neurons.scoring.stream import BitCounter, play
 from neurons.server import batching
 from protocol import Dendrite, FailureKind, QueryError
 from tests.direct import Pair, byte_model

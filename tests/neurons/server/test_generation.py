@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from neurons.server.generation import scheduler
-from neurons.server.generation.completion import Completion
-from neurons.server.generation.detokenizer import Detokenizer
+from neurons.server.generation.completion import Completion, Detokenizer
 from neurons.server.generation.sampling import sample
 from protocol import Dendrite, FailureKind, Query, QueryError
 from protocol.rpc.admission import Admission, Policy

@@ -5,9 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from neurons.server.translation.alignment import token_ends
-from neurons.server.translation.phrases import NO_TOKEN, Phrasebook
-from neurons.server.translation.translator import Boundary, Translator
+from neurons.server.translation import NO_TOKEN, Boundary, Phrasebook, Translator, token_ends
 from protocol.synapse import MAX_PHRASE_TOKENS, Vocabulary
 from protocol.vocab.segment import Segmenter
 from protocol.vocab.spelling import find_spelling

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from neurons.evaluation.mcq import wilson
+from neurons.scoring.questions import wilson
 from tests.learners import logitnet, report, train, write_records
 from tests.support import DISTILGPT2
 from tests.texts import QUESTIONS

@@ -6,11 +6,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from neurons.challenge.drawing import deal_challenges
-from neurons.challenge.examiner import Challenge, Examiner
-from neurons.challenge.reference import Reference
 from neurons.report.report import Report
-from neurons.text.rows import Row
+from neurons.sampling.rows import Row
+from neurons.scoring.examiner import Challenge, Examiner, deal_challenges
+from neurons.scoring.reference import Reference
 from neurons.validator.stream_board import StreamBoard
 from neurons.views.table import footer
 from protocol import Dendrite

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from loguru import logger
 
-from neurons.challenge.examiner import Examiner
-from neurons.challenge.reference import Reference
 from neurons.commands.core_validator import CoreValidator
 from neurons.node.membership import Membership
 from neurons.report.report import Report
-from neurons.text.domains import DomainSampler, Supply
-from neurons.text.rows import Row, RowRequest
+from neurons.sampling.domains import DomainSampler, Supply
+from neurons.sampling.rows import Row, RowRequest
+from neurons.scoring.examiner import Examiner
+from neurons.scoring.reference import Reference
 from neurons.validator import dealer, reporting
 from neurons.validator.pacing import Pacer, text_forecast
 from neurons.views.sheet import sheet
@@ -241,7 +241,7 @@ async def test_a_busy_challenger_loses_its_seat_before_it_sees_the_rows_and_its_
 
     with monkeypatch.context() as patch:
         patch.setattr(Admission, "admit", busy_for_the_replay)
-        patch.setattr("neurons.challenge.examiner.BUSY_SECONDS", 0)
+        patch.setattr("neurons.scoring.examiner.BUSY_SECONDS", 0)
         report = await validator.step()
     assert (report["duels"], [peer["status"] for peer in report["peers"]]) == ([], ["ok", "ok"])
     assert (await validator.steps(2))[dodger.key]["duel"]["ending"] == "failed"

@@ -8,21 +8,21 @@ import random
 import numpy as np
 import pytest
 
-from neurons.challenge.averages import Ema, Rate, per_byte, student_quantile
-from neurons.challenge.code_length import BitCounter, StreamScore, message_bits
-from neurons.challenge.losses import ForwardScore, score_reply
-from neurons.challenge.outcome import Failure, Outcome
 from neurons.commands.core_validator import CoreValidator
-from neurons.validator.duel import Replay
+from neurons.scoring.averages import Ema, Rate, per_byte, student_quantile
+from neurons.scoring.outcome import Failure, Outcome, StreamScore
+from neurons.scoring.stream import BitCounter, message_bits
+from neurons.scoring.topk_losses import ForwardScore, score_reply
+from neurons.validator.dealer import PeerSampler
 from neurons.validator.next_board import NextBoard
-from neurons.validator.peer_sampler import PeerSampler
 from neurons.validator.reporting import build_report
 from neurons.validator.rules import RULES
 from neurons.validator.scoreboard import PeerAttendance, Scoreboard, save
 from neurons.validator.stream_board import StreamBoard
+from neurons.validator.title import Replay
 from neurons.views.table import render
 from protocol.synapse import LMReply, NextReply, Reply
-from protocol.vocab.segment import LACKING, Piece
+from protocol.vocab.segment import LACKING, Segment
 
 V = 50_257
 STEPS = itertools.count()
@@ -119,7 +119,9 @@ def test_any_message_is_charged_as_a_distribution():
 
 
 def test_a_ledger_charges_lacking_bytes_and_knows_what_is_unanswered():
-    ledger = BitCounter([[Piece(5, 3), Piece(LACKING, 1), Piece(6, 2)], [Piece(7, 4)], [Piece(LACKING, 1)]])
+    ledger = BitCounter(
+        [[Segment(5, 3), Segment(LACKING, 1), Segment(6, 2)], [Segment(7, 4)], [Segment(LACKING, 1)]]
+    )
     assert (ledger.bits.tolist(), ledger.tokens.tolist(), ledger.answered.tolist()) == (
         [24, 0, 24],
         [5, 7],

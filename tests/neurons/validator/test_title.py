@@ -5,15 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from neurons.challenge.code_length import StreamScore
-from neurons.challenge.outcome import Failure, Outcome
 from neurons.commands.core_validator import CoreValidator
 from neurons.corpus.stats import CorpusStats
-from neurons.report.summary import decode, encode
+from neurons.report.summary import decode, encode, summarise
+from neurons.scoring.outcome import Failure, Outcome, StreamScore
 from neurons.validator import scoreboard
-from neurons.validator.duel import Replay
 from neurons.validator.reporting import build_report
-from neurons.validator.rules.stream import StreamRule
+from neurons.validator.rules import StreamRule
+from neurons.validator.title import Replay
 from neurons.views.table import footer
 from tests.simulation import HOLDER_BPB, Model, Simulation
 
@@ -78,7 +77,7 @@ class Ring:
         return duel and self.report.peer(duel.challenger).model
 
     def reasons(self, name):
-        summary = decode(encode(self.rule.summarise(self.report)))
+        summary = decode(encode(summarise(self.report)))
         return " ".join(reason.text for reason in self.rule.explainer(summary, key(name), {}).reasons())
 
 

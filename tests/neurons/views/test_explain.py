@@ -11,8 +11,8 @@ from bittensor_core import Keypair
 from neurons.commands.explain import Explain
 from neurons.report import summary
 from neurons.report.report import Report
-from neurons.validator.remedies import REMEDIES
-from neurons.validator.rules.stream import StreamRule
+from neurons.report.summary import summarise
+from neurons.views.remedies import REMEDIES
 from protocol import FailureKind, Hotkey
 from protocol.errors import InputError
 from tests.peers import Altered, Honest
@@ -120,7 +120,7 @@ async def test_a_peer_is_found_by_uid_hotkey_or_model_and_never_by_another_peers
 async def test_no_summary_that_a_validator_signs_can_break_the_command(network, explain):
     servers = [await network.serve(Honest(skill)) for skill in (1, 0.9, 0.5)]
     report = Report.model_validate(await network.validator(*QUICK).step())
-    good = json.loads(zlib.decompress(summary.encode(StreamRule.summarise(report))))
+    good = json.loads(zlib.decompress(summary.encode(summarise(report))))
     dice, validator = random.Random(0), Hotkey.generate()
     extremes = [
         None,
@@ -140,7 +140,7 @@ async def test_no_summary_that_a_validator_signs_can_break_the_command(network, 
         {"nan": 0},
     ]
     cases = [b"\x00", zlib.compress(b" " * 60_000_000), zlib.compress(b"[" * 100_000)]
-    cases += [zlib.compress(json.dumps(good | {"format": 2}).encode())]
+    cases += [zlib.compress(json.dumps(good | {"format": 99}).encode())]
     for _ in range(250):
         columns = {name: list(column) for name, column in good["peers"].items()}
         fields = good | {"peers": columns, "champion": dice.choice([None, *columns["key"]])}

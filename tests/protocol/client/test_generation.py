@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from neurons.challenge.losses import next_probabilities
+from neurons.scoring.topk_losses import next_probabilities
 from protocol import Dendrite, FailureKind, QueryError, Reply, generate
 from protocol.client.pool import mix
 from protocol.rpc.admission import Admission, Policy

@@ -13,7 +13,6 @@ from protocol.registry import sqlite
 from protocol.registry.base import RegistryError
 from protocol.registry.sqlite import SqliteRegistry
 from tests.records import Network, models
-from tests.release.history import check_out
 from tests.support import ROOT
 
 
@@ -114,32 +113,18 @@ def test_the_file_needs_no_shared_memory_so_it_may_lie_on_nfs(path):
     with SqliteRegistry(path, network.id) as registry:
         registry.put(network.server(Hotkey.generate()))
         assert journal(path) == "rollback"
-        assert {file.suffix for file in path.parent.iterdir()} <= {".sqlite", ".lock"}
+        assert {file.suffix for file in path.parent.iterdir()} == {".sqlite"}
 
 
-@pytest.mark.slow
-def test_the_first_release_shares_the_file_in_wal_and_it_is_switched_back_afterwards(path, tmp_path):
-    script = (
-        "import pathlib, sys; from protocol.registry.sqlite import SqliteRegistry\n"
-        "registry = SqliteRegistry(pathlib.Path(sys.argv[1]), sys.argv[2]); print(flush=True)\n"
-        "registry.put(bytes.fromhex(input())); print(len(registry.snapshot().records), flush=True); input()"
-    )
-    source, network = check_out(tmp_path / "release"), Network()
-    line = [sys.executable, "-c", script, path, network.id]
-    with SqliteRegistry(path, network.id) as earlier:
-        earlier.put(network.server(Hotkey.generate()))
-        old = subprocess.Popen(line, cwd=source, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        old.stdout.readline()
-        assert journal(path) == "wal"
-        with SqliteRegistry(path, network.id) as later:
-            later.put(network.server(Hotkey.generate()))
-            earlier.put(network.server(Hotkey.generate()))
-            old.stdin.write(network.server(Hotkey.generate()).hex().encode() + b"\n")
-            assert int(old.stdout.readline()) == len(models(earlier)) == len(models(later)) == 4
-    old.kill()  # so that its last record is still in the log
-    old.wait()
+def test_a_file_that_was_stored_in_wal_mode_is_switched_with_its_records(path):
+    network = Network()
     with SqliteRegistry(path, network.id) as registry:
-        assert (len(models(registry)), journal(path)) == (4, "rollback")
+        registry.put(network.server(Hotkey.generate()))
+    with connect(path) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+    assert journal(path) == "wal"
+    with SqliteRegistry(path, network.id) as registry:
+        assert (len(models(registry)), journal(path)) == (1, "rollback")
 
 
 def test_a_damaged_file_is_named_and_kept(path):

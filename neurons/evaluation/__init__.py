@@ -1,1 +1,0 @@
-"""Measuring a model with its weights in hand: bits per byte, and multiple-choice accuracy."""

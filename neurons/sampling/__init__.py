@@ -1,0 +1,1 @@
+"""Rows of a corpus that have not been sent, and the record of what was."""

@@ -1,1 +1,0 @@
-"""Between the standard vocabulary and a server's own."""

@@ -1,1 +1,0 @@
-"""Choosing rows of a corpus that have not been sent, and the record of what was."""
