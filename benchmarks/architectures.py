@@ -24,9 +24,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks.harness import print_table
 from benchmarks.tiny_configs import SWITCH, VARIANTS, VOCABULARY, WINDOW, tiny_config
-from neurons.corpus.document import Document
 from neurons.model.transformers import half_weights, loading, tuning
-from neurons.scoring.evaluation import document_costs
+from neurons.sampling.rows import Row
+from neurons.scoring.bits import bits
 from protocol.errors import InputError
 from protocol.synapse import Query
 from tests.direct import Pair, standard
@@ -122,29 +122,27 @@ def _errors(served):
         for at, (known, span) in enumerate(ROWS)
     ]
     contexts, targets = ([encode(text) for text in side] for side in zip(*texts, strict=True))
-    whole = [served.direct_losses(*row) for row in zip(contexts, targets, strict=True)]
     # Under LongRoPE a row's length changes all of it, and a stream cannot know the length to come.
-    growing = whole
+    whole = [served.direct_losses(*row) for row in zip(contexts, targets, strict=True)]
     if "longrope" in served.plain.config.to_json_string():
-        growing = [
+        whole = [
             [served.direct_losses(context + target[:at], [token])[0] for at, token in enumerate(target)]
             for context, target in zip(contexts, targets, strict=True)
         ]
-    documents = [Document(context + span, len(context)) for context, span in texts]
     queries = [[TEXT[at:][:length] for at in range(2)] for length in (SWITCH - 1, window)]
     listed = [[served.direct(encode(text)) for text in query] for query in queries]
     for size in SLICES:
         model.runner.slice_tokens = size
         yield f"rows in slices of {size}", _worst(model.token_losses(contexts, targets), whole)
         streamed = served.streamed([context for context, _ in texts], targets)
-        yield f"stream in slices of {size}", _worst(streamed, growing, rounding=2**-11)  # float16 on the wire
+        yield f"stream in slices of {size}", _worst(streamed, whole, rounding=2**-11)  # float16 on the wire
         found = [row for query in queries for row in _causal_lm(served, query)]
         expected = [row[:, encode(TEXT)] for query in listed for row in query]
         yield f"TextCausalLM in slices of {size}", _worst(found, expected)
     choices = [encode(TEXT[at : 2 * at]) for at in (1, 3, 2)]
     expected = [served.direct_losses(contexts[-2], choice) for choice in choices]
     yield "choices after one context", _worst(model.token_losses([contexts[-2]] * 3, choices), expected)
-    means = [cost.loss for cost in document_costs(model, documents)]
+    means = [cost.bits.mean() * np.log(2) for cost in finish(bits(model, [Row(*text) for text in texts]))]
     yield "eval", _worst(means, [row.mean() for row in whole])
 
 

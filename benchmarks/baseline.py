@@ -49,14 +49,18 @@ class Stream:
             1, (-1, width)
         )
 
-    def buckets(self):
+    async def start(self):
         return self.table.logsumexp(-1).half().numpy()
 
-    def within(self, buckets):
+    async def within(self, buckets):
         return self.table[np.arange(len(buckets)), buckets].log_softmax(-1).half().numpy()
 
+    async def advance(self, tokens, keep):
+        self._feed(tokens, keep)
+        return await self.start()
+
     @torch.inference_mode()
-    def advance(self, tokens, keep):
+    def _feed(self, tokens, keep):
         if not keep.all():
             self.cache.batch_select_indices(torch.from_numpy(np.flatnonzero(keep)))
         self.mask = torch.nn.functional.pad(self.mask[keep], (0, 1), value=1)

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer
 
 from neurons.scoring.stream import BitCounter, play
 from protocol import Dendrite
-from protocol.vocab.segment import Piece
+from protocol.vocab.segment import Segment
 
 
 class Caller:
@@ -33,7 +33,7 @@ class Caller:
         if not self._vocabulary:
             await self.prepare()
         tokens = self._vocabulary.tokens
-        counter = BitCounter([[Piece(token, len(tokens[token])) for token in row] for row in self.targets])
+        counter = BitCounter([[Segment(token, len(tokens[token])) for token in row] for row in self.targets])
         async with (
             self._dendrite.connect(self._address) as connection,
             connection.stream(self._vocabulary, timeout) as stream,

@@ -14,7 +14,7 @@ import torch
 from benchmarks.harness import data_file, print_table
 from benchmarks.rounding import save_rounded
 from neurons.compare import Result
-from neurons.compare.rows import find_rows
+from neurons.compare.verification import find_rows
 from neurons.config.dataset import DomainDataset
 from neurons.corpus.corpus import open_corpus
 from neurons.corpus.document import CUT
@@ -38,7 +38,7 @@ def recount(options):
         for party, model in zip(result.terms.entrants, options.models, strict=True):
             paid = np.concatenate([each.scores[party.name].microbits for each in result.challenges]) / 1e6
             direct = Direct(model)
-            exact = np.array([direct.bits(texts[row].context, texts[row].span) for row in records])
+            exact = np.array([direct.bits(*map(bytes.decode, texts[row])) for row in records])
             for domain in result.terms.domains or [""]:
                 known = (domains == domain) & ~np.isnan(exact)
                 yield (

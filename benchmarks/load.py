@@ -73,19 +73,19 @@ def served(name, flags):
 
 
 def local(name, flags):
-    from neurons.compare.local import one_pass
     from neurons.config.common import Compute
     from neurons.engine.worker import Worker
     from neurons.model.loading import load_model
+    from neurons.sampling.rows import Row
+    from neurons.scoring.bits import bits
 
     model = load_model(name, Compute(device="cpu"))
     challenge = workload.Challenge.draw(flags.text, 8, 128, 896)
-    contexts = [model.begin(model.tokenizer.encode(context)) for context in challenge.contexts]
-    spans = challenge.targets(model.tokenizer.encode)
+    rows = list(map(Row, challenge.contexts, challenge.spans))
     with contextlib.ExitStack() as stack:
         worker = Worker()
         stack.callback(worker.stop)
-        kept = kept_speed(lambda: worker.submit(one_pass(model, contexts, spans), 0).result(), flags.rounds)
+        kept = kept_speed(lambda: worker.submit(bits(model, rows), 0).result(), flags.rounds)
     yield name, "a local compare's speed beside a busy process", kept
 
 

@@ -1,5 +1,6 @@
 """The server against plain transformers in float32, from request to serialised reply."""
 
+import asyncio
 from functools import partial
 
 import numpy as np
@@ -9,13 +10,15 @@ from loguru import logger
 from benchmarks import baseline, workload
 from benchmarks.harness import Spread, interleave, machine, print_table, ratio, timed
 from neurons.config.common import Compute
+from neurons.model.cores import dismiss_team
 from neurons.model.loading import load_model
 from neurons.model.transformers.kernels import candidates
 from neurons.model.transformers.layers import FastLinear
 from neurons.model.transformers.loading import load_pretrained
-from neurons.server.responder import Responder
 from protocol.rpc import codec
 from protocol.synapse import DEFAULT_LM_TOPK, DEFAULT_NEXT_TOPK, Query
+from tests.direct import stream_nats
+from tests.network import model_service
 from utils.jobs import finish
 
 PEAK_SIZE = 1_536
@@ -42,25 +45,31 @@ def operations(network, work):
         return multiply(x)
 
     modules = [module for module in [*network.model.modules(), network.head] if type(module) is FastLinear]
-    kept = [(module.multiply, module.rough) for module in modules]
-    for module, both in zip(modules, kept, strict=True):
-        module.multiply, module.rough = (partial(counted, multiply, module.outputs) for multiply in both)
+    kept = [module.multiply for module in modules]
+    for module in modules:
+        module.multiply = partial(counted, module.multiply, module.outputs)
     work()
-    for module, both in zip(modules, kept, strict=True):
-        module.multiply, module.rough = both
+    for module, multiply in zip(modules, kept, strict=True):
+        module.multiply = multiply
     return sum(done)
 
 
 def compare(name, flags, notes):
-    plain, tokenizer = load_pretrained(name, Compute(device="cpu"))
-    responder = Responder(load_model(name, Compute(device="cpu", precision=flags.precision)))
+    with model_service(load_model(name, Compute(device="cpu", precision=flags.precision))) as service:
+        yield from race(name, service, flags, notes)
+
+
+def race(name, service, flags, notes):
+    (plain, tokenizer), responder = load_pretrained(name, Compute(device="cpu")), service.responder
     tokens = workload.token_rows(flags.text)
     challenge = workload.Challenge.draw(flags.text)
     targets = challenge.targets(tokenizer.encode)
     nats, peaks = {}, []
 
     def stream(side, opened):
-        nats[side] = workload.play(opened(challenge.contexts), targets, tokenizer.vocabulary.width).sum()
+        dismiss_team()  # the server's worker has threads of its own
+        played = stream_nats(opened(challenge.contexts), targets, tokenizer.vocabulary.width)
+        nats[side] = sum(map(sum, asyncio.run(played)))
 
     def queries(query):
         forwards = (
@@ -75,7 +84,7 @@ def compare(name, flags, notes):
         "stream": (
             "TextCausalLMStream",
             partial(stream, "plain", partial(baseline.Stream, plain, tokenizer)),
-            partial(stream, "tuned", lambda contexts: finish(responder.open_stream(contexts))),
+            partial(stream, "tuned", lambda contexts: service.stream(contexts, 0)),
         ),
     }
     for synapse, theirs, ours in map(races.get, flags.synapses):

@@ -60,25 +60,6 @@ class Challenge:
         return [encode(context + span)[len(encode(context)) :] for context, span in pairs]
 
 
-def play(stream, targets, width):
-    """A validator's side of a stream, with each message made into bytes. Gives each row's nats."""
-    nats = np.zeros(len(targets))
-    live = np.arange(len(targets))
-    for step in range(max(map(len, targets))):
-        tokens = np.array([targets[row][step] for row in live])
-        buckets, places = np.divmod(tokens, width)
-        for message, named in ((stream.buckets(), buckets), (stream.within(buckets), places)):
-            received = np.frombuffer(message.tobytes(), np.float16).reshape(len(live), -1)
-            nats[live] -= received[np.arange(len(live)), named]
-        keep = np.array([step + 1 < len(targets[row]) for row in live])
-        live = live[keep]
-        if keep.any():
-            for _ in stream.advance(tokens, keep) or ():  # a server's is a job, in slices
-                pass
-    stream.close()
-    return nats
-
-
 def _cut(text: str, near: int) -> int:
     found = re.compile(r"(?<=\S)\s").search(text, near, near + 40)
     return found.start() if found else near

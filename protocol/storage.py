@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from protocol.errors import InputError
+
 
 def user_path(typed: Path | str) -> Path:
     """With its ~ expanded. As in a shell, a ~name that is no user's stays as it is."""
@@ -50,6 +52,16 @@ def write_atomic(path: Path, data: bytes, *, mode: int = 0o666, replace: bool = 
     with replacing(path, replace=replace) as draft:
         draft.touch(mode, exist_ok=False)
         draft.write_bytes(data)
+
+
+def require_writable(flag: str, path: Path | None) -> None:
+    """For a file that is written only once text has been spent on it."""
+    if path:
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.is_dir():
+            raise InputError(f"{flag} {path} is a folder. Name a file.")
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InputError(f"{flag} {path}: cannot write in {folder}.")
 
 
 def set_aside(path: Path, reason: str = "damaged") -> Path:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,11 @@ MAX_STREAM_SECONDS = 900
 MAX_VOCAB_SIZE = 1 << 19
 MAX_TOKEN_BYTES = 1_024
 MAX_VOCABULARY_BYTES = 64 << 20
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,9 @@ class Vocabulary:
 
     tokens: tuple[bytes, ...]
     tokenizer_json: bytes = b""
+    undeclared_cut: bool = (
+        False  # it has a tokenizer that callers cannot run, and pays for their longest match
+    )
 
     @property
     def width(self) -> int:
@@ -121,6 +130,10 @@ class Vocabulary:
     @property
     def buckets(self) -> int:
         return -(-len(self.tokens) // self.width)
+
+    def places(self, buckets: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many tokens each of these buckets holds."""
+        return np.minimum(self.width, len(self.tokens) - buckets * self.width)
 
     @cached_property
     def digest(self) -> bytes:

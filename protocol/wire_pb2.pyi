@@ -92,14 +92,16 @@ class TextCausalLM(_message.Message):
     def __init__(self, k: _Optional[int] = ..., probabilities: _Optional[bytes] = ..., tokens: _Optional[bytes] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
-    __slots__ = ("lengths", "tokens", "tokenizer_json")
+    __slots__ = ("lengths", "tokens", "tokenizer_json", "undeclared_cut")
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    UNDECLARED_CUT_FIELD_NUMBER: _ClassVar[int]
     lengths: bytes
     tokens: bytes
     tokenizer_json: bytes
-    def __init__(self, lengths: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., tokenizer_json: _Optional[bytes] = ...) -> None: ...
+    undeclared_cut: bool
+    def __init__(self, lengths: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., tokenizer_json: _Optional[bytes] = ..., undeclared_cut: bool = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("open", "contexts", "buckets", "tokens", "claim")

@@ -1,8 +1,11 @@
 """Models shared by the tests of one process, and plain transformers to check them against."""
 
+import asyncio
 import atexit
+import contextlib
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -18,6 +21,7 @@ from protocol.rpc import codec
 from protocol.synapse import STANDARD_VOCAB_SIZE, Query
 from protocol.vocab.standard import standard_vocabulary
 from tests import tiny
+from tests.network import model_service
 from utils.jobs import finish
 
 FAMILIES = ["gpt2", "opt", "sentencepiece", "biogpt"]
@@ -64,18 +68,9 @@ class Pair:
 
     def streamed(self, contexts, targets):
         """The nats of each target token, read from a stream's messages."""
-        stream, width = finish(self.responder.open_stream(contexts)), self.tokenizer.vocabulary.width
-        nats, live = [[] for _ in targets], np.arange(len(targets))
-        while len(live):
-            tokens = np.array([targets[row][len(nats[row])] for row in live])
-            buckets, within = stream.buckets().astype(float), stream.within(tokens // width).astype(float)
-            for at, (row, token) in enumerate(zip(live, tokens, strict=True)):
-                nats[row].append(-buckets[at, token // width] - within[at, token % width])
-            keep = np.array([len(nats[row]) < len(targets[row]) for row in live])
-            if len(live := live[keep]):
-                finish(stream.advance(tokens, keep))
-        stream.close()
-        return nats
+        with model_service(self.model) as service, ThreadPoolExecutor(1) as apart:  # from any running loop
+            played = stream_nats(service.stream(contexts, 0), targets, self.tokenizer.vocabulary.width)
+            return apart.submit(asyncio.run, played).result()
 
     def assert_exact(self, contexts, spans, tolerance=1e-4):
         """Ragged rows, in a batch and in a stream, get the losses that each gets alone from transformers."""
@@ -85,6 +80,24 @@ class Pair:
             expected = self.direct_losses(self.tokenizer.bos + row, target)
             np.testing.assert_allclose(batched, expected, atol=tolerance)
             np.testing.assert_allclose(streamed, expected, atol=tolerance, rtol=1e-3)  # float16 on the wire
+
+
+async def stream_nats(stream, targets, width):
+    """Name each row's targets to a stream that has not started. Gives the nats of each."""
+    nats, live = [[] for _ in targets], np.arange(len(targets))
+    with contextlib.closing(stream):
+        buckets = await stream.start()
+        while len(live):
+            tokens, at = np.array([targets[row][len(nats[row])] for row in live]), np.arange(len(live))
+            within = await stream.within(tokens // width)
+            for row, cost in zip(
+                live, -buckets[at, tokens // width].astype(float) - within[at, tokens % width], strict=True
+            ):
+                nats[row].append(cost)
+            keep = np.array([len(nats[row]) < len(targets[row]) for row in live])
+            if len(live := live[keep]):
+                buckets = await stream.advance(tokens, keep)
+    return nats
 
 
 @cache

@@ -11,7 +11,7 @@ from neurons.config import network as config
 from neurons.node.heartbeat import Heartbeat
 from neurons.node.membership import join
 from neurons.report.folder import state_folder
-from neurons.sampling.domains import DomainSampler
+from neurons.sampling.sampler import Sampler
 from neurons.scoring.examiner import Examiner
 from neurons.scoring.reference import Reference
 from neurons.validator import scoreboard
@@ -58,12 +58,11 @@ async def serving(service, hotkey=None, port=0, **options):
 def model_service(model):
     """The real server's service around a loaded model."""
     from neurons.engine.worker import Worker
-    from neurons.server.responder import Responder
     from neurons.server.service import ModelService
 
     worker = Worker()
     try:
-        yield ModelService("model", Responder(model), worker)
+        yield ModelService("model", model, worker)
     finally:
         worker.stop()
 
@@ -95,10 +94,10 @@ class Network(contextlib.AsyncExitStack):
         text = [] if has_text else [f"--dataset.path={self.text}"]
         settings = CoreValidator.parse([*text, "--dataset.seed=1", "--neuron.step_seconds=0", *SMALL, *flags])
         folder = state_folder(hotkey.address)
-        corpus = DomainSampler(settings.dataset, folder, reuse=reuse)
+        corpus = Sampler(settings.dataset, folder, reuse=reuse)
         self.callback(corpus.close)
         dendrite = Dendrite(hotkey, timeout=settings.dendrite.timeout)
-        examiner = Examiner(dendrite, Reference(Honest(skill=0.8)), settings.stream.timeout)
+        examiner = Examiner(dendrite, Reference(Honest(skill=0.8).costs), settings.stream.timeout)
         self.push_async_callback(examiner.close)
         board, registry = scoreboard.load(folder, restart=settings.neuron.restart), CollectorRegistry()
         heartbeat, metrics = Heartbeat(self.membership, hotkey), ValidatorMetrics(registry)

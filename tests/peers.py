@@ -11,6 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 import tokenizers
 
+from neurons.model.tokenizer import Tokenizer
+from neurons.scoring.stream import Cost
+from neurons.server.receipts import StreamSigner
 from protocol.errors import FailureKind, QueryError
 from protocol.synapse import STANDARD_VOCAB_SIZE, LMReply, NextReply, Reply, Vocabulary
 from protocol.vocab.standard import standard_vocabulary
@@ -80,6 +83,33 @@ class Honest:
 
     def token_losses(self, contexts, targets):
         return [-np.log(self.bigrams[[c[-1], *t[:-1]], t]) for c, t in zip(contexts, targets, strict=True)]
+
+    def costs(self, rows):
+        cuts = [self._declared.cut(row.context, row.span) for row in rows]
+        contexts, targets = (
+            [self.tokenizer.encode(row.context) for row in rows],
+            [[s.token for s in cut] for cut in cuts],
+        )
+        return [
+            Cost.of(cut, nats / np.log(2))
+            for cut, nats in zip(cuts, self.token_losses(contexts, targets), strict=True)
+        ]
+
+    def signer(self):
+        return StreamSigner(self._declared)
+
+    @functools.cached_property
+    def _declared(self):
+        return Declared(self.vocabulary)
+
+
+class Declared(Tokenizer):
+    """Cuts spans as a caller does who is given this vocabulary."""
+
+    encode = describe = None
+
+    def __init__(self, vocabulary):
+        self.vocabulary, self.tokens = vocabulary, vocabulary.tokens
 
 
 class _Predictor:

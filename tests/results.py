@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from neurons.compare.result import Attendance, ChallengeRecord, Party, RowRecord, Score, Terms
 from neurons.compare.tally import Tally
+from neurons.report.comparison import Attendance, ChallengeRecord, Party, RowRecord, Score, Terms
 
 SIZE = 1_000
 

@@ -4,35 +4,17 @@ import asyncio
 import contextlib
 
 from neurons.compare import compare
-from neurons.model.tokenizer import Tokenizer
-from neurons.server.receipts import StreamWitness
 from tests.network import serving
-from tests.peers import UNSEEN_TEXT, Honest
+from tests.peers import UNSEEN_TEXT
 
 SHORT_ROWS = {"rows": 32, "context_bytes": 16, "span_bytes": 64}
 
 
-class _Declared(Tokenizer):
-    def __init__(self, peer):
-        self.vocabulary, self.tokens = peer.vocabulary, peer.vocabulary.tokens
-
-    def encode(self, text):
-        raise AssertionError("a witness only cuts")
-
-
-class Vendor(Honest):
-    def witness(self):
-        return StreamWitness(_Declared(self))
-
-
 @contextlib.asynccontextmanager
 async def vendors(*services, **options):
-    """An axon for each. One that is no Vendor signs nothing, as in the first release."""
+    """An axon for each."""
     async with contextlib.AsyncExitStack() as stack:
-        yield [
-            await stack.enter_async_context(serving(each, witness=getattr(each, "witness", None), **options))
-            for each in services
-        ]
+        yield [await stack.enter_async_context(serving(each, **options)) for each in services]
 
 
 def entrant(server):

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from neurons.compare.tally import estimate, verdict
-from neurons.scoring.paired import LEAST_ROWS, RatioSums
+from neurons.scoring.paired import LEAST_ROWS, RatioSums, estimate, verdict
 
 ROWS, CHALLENGE, DEVIATION, MARGIN = 1_024, 16, 0.03, 0.002
 # Each has a mean of 0 and a deviation of 1.

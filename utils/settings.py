@@ -64,8 +64,14 @@ class Command(Section):
 
     @classmethod
     def parse(cls, argv: Sequence[str], prog: str = "logitnet") -> Self:
-        fields = dict(leaves(cls))
-        flags = _read_flags(cls, fields, argv, prog)
+        return cls.of(_read_flags(cls, dict(leaves(cls)), argv, prog))
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """From values by their dotted names, which stand where flags would."""
+        fields, flags = dict(leaves(cls)), dict(values)
+        for key in flags.keys() - {*fields, "config"}:
+            raise InputError(f"unknown setting {key}.{suggestion(key, fields)}")
         config = flags.pop("config", None) or os.environ.get("LOGITNET_CONFIG")
         from_file = _read_yaml(user_path(config), fields) if config else {}
         given = _read_environment(fields) | flags

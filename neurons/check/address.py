@@ -1,9 +1,9 @@
 """Is this running server sound? Reachability, signature and clock, and then one validator step."""
 
 from neurons.check.findings import Findings
-from neurons.check.trial import FORWARD, STREAM, Trial
-from neurons.config.validator import ValidatorSettings
-from neurons.scoring.examiner import Challenge
+from neurons.check.trial import FORWARD, STREAM, Trial, draw_challenge
+from neurons.config.caller import require_pinned
+from neurons.config.validator import StepSettings
 from neurons.views.remedies import remedy
 from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind, QueryError
@@ -15,29 +15,34 @@ DHT_SKEW_SECONDS = 3
 
 
 async def check_address(
-    address: str,
+    server: Endpoint,
     hotkey: Hotkey,
     network: str | None,
-    settings: ValidatorSettings,
-    challenge: Challenge,
+    settings: StepSettings,
+    device: str,
     findings: Findings,
 ) -> None:
     """With no `network`, the server's own is taken."""
     try:
-        async with Dendrite(hotkey, timeout=settings.dendrite.timeout).connect(address) as connection:
+        async with Dendrite(hotkey, timeout=settings.dendrite.timeout).connect(server) as connection:
             _greeting(connection, network, findings)
     except QueryError as error:
         # Silence before the greeting is a firewall or another program, not a slow model.
-        kind = error.kind if error.kind is FailureKind.UNAUTHENTICATED else FailureKind.UNREACHABLE
+        named = error.kind in (FailureKind.UNAUTHENTICATED, FailureKind.VERSION)
+        kind = error.kind if named else FailureKind.UNREACHABLE
         meaning, fix = remedy(kind)
         name = "Signature" if kind is FailureKind.UNAUTHENTICATED else "Reachable"
         findings.add(name, f"the server {meaning} ({error.detail})", problem=fix)
         return
     if findings.count("problem"):
         return
-    trial = Trial(
-        settings, challenge, findings, Endpoint(address, connection.hotkey), hotkey, connection.network
+    if private := bool(settings.dataset.path or settings.dataset.domains):
+        require_pinned(server, connection.hotkey)
+    challenge, endpoint = (
+        await draw_challenge(settings, spends=private),
+        Endpoint(server.address, connection.hotkey),
     )
+    trial = Trial(settings, challenge, findings, endpoint, hotkey, connection.network, device)
     failure = await trial.forward()
     if failure and failure.kind == FailureKind.DENIED:
         fix = "That is usual beyond loopback. To score it, name a staked key with --wallet.hotkey."

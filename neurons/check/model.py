@@ -8,14 +8,13 @@ import torch
 
 from neurons.check.findings import Findings
 from neurons.check.tokenizer import check_tokenizer
-from neurons.check.trial import FORWARD, STREAM, Trial
+from neurons.check.trial import FORWARD, STREAM, Trial, draw_challenge
 from neurons.config.common import Compute
-from neurons.config.validator import ValidatorSettings
+from neurons.config.validator import StepSettings
 from neurons.engine.worker import Worker
 from neurons.model.backend import LOSS_BUDGET, Backend
 from neurons.model.loading import load_model
 from neurons.scoring.examiner import Challenge
-from neurons.server.responder import Responder
 from neurons.server.service import ModelService
 from protocol.endpoint import Endpoint, join_address
 from protocol.identity import Hotkey
@@ -26,9 +25,8 @@ FULL = 0.8  # of the memory
 LOOPBACK = "127.0.0.1"
 
 
-async def check_model(
-    name: str, compute: Compute, settings: ValidatorSettings, challenge: Challenge, findings: Findings
-) -> None:
+async def check_model(name: str, compute: Compute, settings: StepSettings, findings: Findings) -> None:
+    challenge = await draw_challenge(settings, spends=False)
     model = load_model(name, compute)
     findings.figures |= {"commit": model.commit, "base": model.base}
     if model.origin:
@@ -38,11 +36,13 @@ async def check_model(
     _precision(model, findings)
     hotkey, worker = Hotkey.generate(), Worker()
     try:
-        axon = Axon(ModelService("check", Responder(model), worker), hotkey)
+        axon = Axon(ModelService("check", model, worker), hotkey)
         endpoint = Endpoint(join_address(LOOPBACK, axon.bind(LOOPBACK, 0)), hotkey.address)
         await axon.start()
         try:
-            trial = Trial(settings, challenge, findings, endpoint, Hotkey.generate(), LOCAL_NETWORK)
+            trial = Trial(
+                settings, challenge, findings, endpoint, Hotkey.generate(), LOCAL_NETWORK, compute.device
+            )
             trial.fail(FORWARD, await trial.forward())
             _memory(model, findings)  # now, before the reference model adds its own
             trial.fail(STREAM, await trial.stream())

@@ -23,8 +23,7 @@ def _cutting(tokenizer: Tokenizer, rows: Sequence[Row]) -> Iterator[str]:
     segmenter, spans = Segmenter(tokenizer.vocabulary), [row.span for row in rows]
     longest = [[piece.token for piece in segmenter.cut(span.encode())] for span in spans]
     lacking = sum(ids.count(LACKING) for ids in longest)
-    spelled = [[token for token in ids if token != LACKING] for ids in longest]
-    if not tokenizer.vocabulary.tokenizer_json and spelled != list(map(tokenizer.encode, spans)):
+    if tokenizer.vocabulary.undeclared_cut:
         yield (
             "It has no tokenizer.json that validators can run, so they cut text by longest match, which "
             "costs bits. Where the model comes with a fast tokenizer, save it with that."

@@ -1,23 +1,19 @@
 """One validator step against one server, by the validator's own examiner and scoreboard."""
 
-import contextlib
 import dataclasses
-import tempfile
-from pathlib import Path
-
-from loguru import logger
 
 from neurons.check.findings import Findings
-from neurons.config.validator import ValidatorSettings
-from neurons.sampling.domains import DomainSampler
-from neurons.sampling.sampler import TextSampler
-from neurons.scoring.examiner import Challenge, Examiner, draw_challenges
-from neurons.scoring.outcome import Failure, Outcome
+from neurons.config.common import Compute
+from neurons.config.validator import StepSettings
+from neurons.sampling.sampler import Sampler
+from neurons.sampling.supply import Finished, OutOfText
+from neurons.scoring.examiner import Challenge, Examiner, deal_challenges
+from neurons.scoring.outcome import Failure, Outcome, Synapses
 from neurons.scoring.reference import Reference, load_reference
 from neurons.validator.stream_board import StreamBoard
 from neurons.views.remedies import remedy
 from protocol.endpoint import Endpoint
-from protocol.errors import FailureKind
+from protocol.errors import FailureKind, InputError
 from protocol.identity import Hotkey
 from protocol.rpc.dendrite import Dendrite
 
@@ -28,28 +24,31 @@ FORWARD = "TextCausalLM, Next"
 STREAM = "TextCausalLMStream"
 
 
-async def draw_challenge(settings: ValidatorSettings) -> Challenge:
-    """The same rows every time unless a seed is given, so that two checks can be compared."""
-    dataset = settings.dataset.model_copy(update={"seed": settings.dataset.seed or 0})
-    logger.disable(TextSampler.__module__)  # its warnings about public and reused text are for validators
-    try:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            contextlib.closing(DomainSampler(dataset, Path(folder), reuse=True)) as sampler,
-        ):
-            return (await draw_challenges(sampler, settings, 1))[0]
-    finally:
-        logger.enable(TextSampler.__module__)
+async def draw_challenge(settings: StepSettings, *, spends: bool) -> Challenge:
+    """Unless they are spent, the same rows every time, so that two checks can be compared."""
+    dataset = (
+        settings.dataset
+        if spends
+        else settings.dataset.model_copy(update={"seed": settings.dataset.seed or 0})
+    )
+    with Sampler(dataset, spends=spends, reuse=dataset.reuse or not spends) as sampler:
+        try:
+            return (await deal_challenges(sampler, settings, [Synapses(forward=True, stream=True)]))[0]
+        except (OutOfText, Finished):
+            raise InputError(
+                "too little unsent text is left for a check. Give more, or add --dataset.reuse."
+            ) from None
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    settings: ValidatorSettings
+    settings: StepSettings
     challenge: Challenge
     findings: Findings
     endpoint: Endpoint
     hotkey: Hotkey
     network: str
+    device: str  # of the reference
 
     async def forward(self) -> Failure | None:
         outcome = await self._examine(None, dataclasses.replace(self.challenge, rows=[]))
@@ -62,7 +61,8 @@ class Trial:
 
     async def stream(self) -> Failure | None:
         outcome = await self._examine(
-            load_reference(self.settings), dataclasses.replace(self.challenge, query=None)
+            load_reference(self.settings.stream.reference, Compute(device=self.device)),
+            dataclasses.replace(self.challenge, query=None),
         )
         if outcome.stream and not outcome.stream_failure:
             self._time(STREAM, "streamTime", outcome.stream.seconds, self.settings.stream.timeout)

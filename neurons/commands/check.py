@@ -9,17 +9,14 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from neurons.check.findings import Findings
-from neurons.commands.core_validator import CoreValidator
-from neurons.config import validator
-from neurons.config.caller import Address, CallerWallet
+from neurons.config.caller import CallerWallet, parse_server
 from neurons.config.common import Compute, JsonFlag, Logging
-from neurons.config.dataset import ValidatorDataset
 from neurons.config.network import NetworkSettings
+from neurons.config.validator import StepSettings
 from neurons.views.prose import print_lines
 from protocol.errors import InputError
 from protocol.network.charter import Charter
 from utils.log import many
-from utils.settings import Command
 
 CHECK_FORMAT = 1
 STYLES = {"ok": "green", "warning": "yellow", "problem": "red"}
@@ -30,7 +27,7 @@ class CheckedNeuron(Compute):
     """A hub name or NAME@REVISION, a folder, an adapter, FILE.gguf, or FILE.py:Class."""
 
 
-class Check(Command):
+class Check(StepSettings):
     """Put a model, or a running server, through one validator step, and say what to fix.
 
     The exit code is 1 if there is a problem.
@@ -38,21 +35,16 @@ class Check(Command):
 
     positionals: ClassVar = {"MODEL": "neuron.model_name"}
 
-    address: Address | None = None
-    """Check the running server at this HOST:PORT, in place of a model. It is sent some of the text."""
+    address: str | None = None
+    """Check the running server at this [HOTKEY@]HOST:PORT, in place of a model. It is sent some text."""
     as_json: JsonFlag = False
     """Print JSON."""
     neuron: CheckedNeuron
-    dataset: ValidatorDataset
-    nucleus: validator.Nucleus
-    stream: validator.StreamSettings
-    dendrite: validator.DendriteSettings
     wallet: CallerWallet
     network: NetworkSettings
     logging: Logging
 
     def run(self) -> int:
-
         if bool(self.address) == bool(self.neuron.model_name):
             raise InputError("give either a MODEL, such as gpt2, or --address HOST:PORT.")
         findings = Findings(figures={"model": self.neuron.model_name, "address": self.address})
@@ -67,27 +59,18 @@ class Check(Command):
         return int(verdict == "problem")
 
     async def examine(self, findings: Findings) -> None:
-        from neurons.check.trial import draw_challenge
-
-        settings = CoreValidator.model_construct(
-            neuron=validator.ValidatorNeuron(device=self.neuron.device),
-            report=validator.ReportSettings(),
-            nucleus=self.nucleus,
-            dataset=self.dataset,
-            stream=self.stream,
-            dendrite=self.dendrite,
-        )
-        settings.check()
-        challenge = await draw_challenge(settings)
+        self.require_acceptable()
         if self.address:
             from neurons.check.address import check_address
 
             network = Charter.load(self.network.charter).network if self.network.charter else None
-            await check_address(self.address, self.wallet.signer(), network, settings, challenge, findings)
+            await check_address(
+                parse_server(self.address), self.wallet.signer(), network, self, self.neuron.device, findings
+            )
         elif self.neuron.model_name:
             from neurons.check.model import check_model
 
-            await check_model(self.neuron.model_name, self.neuron, settings, challenge, findings)
+            await check_model(self.neuron.model_name, self.neuron, self, findings)
 
     def _lines(self, findings: Findings, verdict: str) -> Iterator[tuple[str, str, str]]:
         yield "", str(self.address or self.neuron.model_name), "bold"

@@ -1,14 +1,11 @@
 """logitnet compare."""
 
-import os
-from pathlib import Path
-
 from loguru import logger
 
 from neurons.config.common import JsonFlag, Logging, UserPath
 from neurons.config.compare import CompareSettings
 from protocol.errors import InputError
-from protocol.storage import write_atomic
+from protocol.storage import require_writable, write_atomic
 
 
 class Compare(CompareSettings):
@@ -30,9 +27,8 @@ class Compare(CompareSettings):
 
         if self.output and self.html and self.output.resolve() == self.html.resolve():
             raise InputError("--output and --html name the same file.")
-        for flag, path in (("--output", self.output), ("--html", self.html)):
-            if path:
-                require_writable(flag, path)
+        require_writable("--output", self.output)
+        require_writable("--html", self.html)
         result = run_comparison(self)
         try:
             if self.output:
@@ -47,12 +43,3 @@ class Compare(CompareSettings):
             else:
                 print_result(result)
         return int(result.stopped == "failed")
-
-
-def require_writable(flag: str, path: Path) -> None:
-    """Before any text is spent on a result that could not be kept."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir():
-        raise InputError(f"{flag} {path} is a folder. Name a file.")
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"{flag} {path}: cannot write in {folder}.")

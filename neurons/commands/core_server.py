@@ -60,22 +60,23 @@ class CoreServer(Command):
             metrics = serve_metrics(self.prometheus.ip, self.prometheus.port)
 
             with memory.loading():
-                from neurons.server.responder import Responder
                 from neurons.server.service import ModelService
 
                 model = load_model(name, self.neuron)
-                responder, details = Responder(model), ", ".join([model.precision, *model.origin])
-            responder.observe = loss_observer(metrics)
-            worker = Worker()
-            stack.callback(worker.stop)
-            service = ModelService(declared, responder, worker)
+                worker = Worker()
+                stack.callback(worker.stop)
+                service = ModelService(declared, model, worker)
+            details, service.responder.observe = (
+                ", ".join([model.precision, *model.origin]),
+                loss_observer(metrics),
+            )
             if self.neuron.local_train:
                 from neurons.training.local import LocalTrainer
 
                 folder = home() / "servers" / hotkey.address
                 trainer = LocalTrainer(name, self.neuron, self.dataset, self.train, folder)
                 worker.when_idle(trainer.job(model, service.swap))
-            del model, responder  # or these weights would outlive a swap
+            del model  # or these weights would outlive a swap
             heartbeat = Heartbeat(membership, hotkey)
             run_until_stopped(serve(service, details, heartbeat, self.neuron, self.axon, metrics))
 
@@ -85,6 +86,7 @@ def declared_name(model: str) -> str:
     path, class_name = local_path(model), split_class(model)[1]
     if not path:
         return model[:256]
+    path = path.parent if path.name.endswith("config.json") else path
     last = path.resolve().name if path.is_dir() else path.name
     return (f"{last}:{class_name}" if class_name else last)[:256]
 

@@ -8,7 +8,7 @@ from neurons.config.common import JsonFlag, Logging, UserPath
 from neurons.config.dataset import Dataset, TokenEncoding
 from neurons.config.validator import ValidatorSettings
 from neurons.corpus.sources import by_surprise
-from neurons.corpus.tokens import codec_for, load_codec
+from neurons.corpus.tokens import NOTE, codec_for, load_codec
 from neurons.sampling.rows import RowRequest
 from protocol.errors import InputError
 from utils.log import many, printable
@@ -56,7 +56,8 @@ class Inspect(ValidatorSettings):
         from neurons.sampling import survey
 
         named, standard = self.dataset.tokenizer, load_codec(None)
-        codec = load_codec(named) if named else codec_for(next(iter(corpus.parts)).path, None)
+        first = next(iter(corpus.parts)).path
+        codec = codec_for(first, None) if not named and (first / NOTE).is_file() else load_codec(named)
         count, sizes = survey.count_tokens(corpus, codec), survey.document_sizes(corpus)
         standard_count = count if codec.digest == standard.digest else survey.count_tokens(corpus, standard)
 

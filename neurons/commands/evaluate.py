@@ -15,12 +15,12 @@ from neurons.config.train import EvalNeuron
 from neurons.corpus.questions import holds_questions, read_questions
 from neurons.corpus.sources import find_sources
 from neurons.model.loading import load_model
-from protocol.errors import InputError
+from protocol.errors import InputError, QueryError
 from utils.log import printable
 from utils.settings import Command
 
 if TYPE_CHECKING:
-    from neurons.scoring.evaluation import Cost
+    from neurons.scoring.evaluation import Total
 
 
 class Eval(Command):
@@ -40,36 +40,43 @@ class Eval(Command):
         if self.mcq and (self.dataset.path or self.dataset.domains):
             flag = "--dataset.domains" if self.dataset.domains else "--dataset.path"
             raise InputError(f"give --mcq or {flag}, not both.")
-        if self.mcq:
-            self._answer(self.mcq)
-        else:
-            self._read()
+        try:
+            self._answer(self.mcq) if self.mcq else self._read()
+        except QueryError as error:
+            raise InputError(
+                f"the model's predictions are not finite, or it failed: {error.detail}."
+            ) from error
 
     def _read(self) -> None:
         from neurons.corpus.examples import Examples
-        from neurons.scoring.evaluation import NOTHING, costs
+        from neurons.scoring.evaluation import Total, totals
 
         corpora = {name: Examples(settings) for name, settings in self.dataset.by_domain().items()}
         model = load_model(self.neuron.model_name, self.neuron)
-        totals = dict.fromkeys(corpora, NOTHING)
+        sums = dict.fromkeys(corpora, Total())
         skipped = 0
         each: list[dict[str, object]] = []
         for name, documents in corpora.items():
-            for cost in costs(model, documents):
-                totals[name] += cost
+            for cost in totals(model, documents):
+                sums[name] += cost
                 skipped += not cost.bytes
                 if self.as_json:
                     each.append({"index": len(each), "domain": name or None, **cost.report()})
-            if not totals[name].bytes:
+            if not sums[name].bytes:
                 where = f"the domain {name}" if name else "--dataset.path"
                 raise InputError(f"no document in {where} has anything to predict.")
-        total = sum(totals.values(), NOTHING)
-        domains = totals if self.dataset.domains else {}
+        total = sum(sums.values(), Total())
+        undeclared = model.tokenizer.vocabulary.undeclared_cut
+        domains = sums if self.dataset.domains else {}
         if self.as_json:
             reports = {name: cost.report() for name, cost in domains.items()}
-            self._print_json(**total.report(), skipped=skipped, domains=reports, documents=each)
+            self._print_json(
+                **total.report(), skipped=skipped, undeclared_cut=undeclared, domains=reports, documents=each
+            )
         else:
             _print_costs(total, domains, sum(map(len, corpora.values())), skipped)
+            if undeclared:
+                print("It has no tokenizer.json, so as a server would, it pays for a cut by longest match.")
 
     def _answer(self, path: UserPath) -> None:
 
@@ -113,7 +120,7 @@ class Eval(Command):
         print(json.dumps({"format": 1, "model": self.neuron.model_name, **report}, allow_nan=False))
 
 
-def _print_costs(total: "Cost", domains: dict[str, "Cost"], documents: int, skipped: int) -> None:
+def _print_costs(total: "Total", domains: dict[str, "Total"], documents: int, skipped: int) -> None:
     from protocol.vocab.segment import LACKING_BITS
 
     loss = "" if total.loss is None else f", {total.loss:.4f} nats a token"

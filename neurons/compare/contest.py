@@ -4,29 +4,32 @@ import asyncio
 import contextlib
 import datetime
 import secrets
-import tempfile
 import threading
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
 from loguru import logger
 
-from neurons.compare.dealer import Dealer
+from neurons.compare.entrants import LocalEntrant, enter_server, parse_endpoint
 from neurons.compare.referee import Contestant, Referee
-from neurons.compare.remote import enter_server, parse_endpoint
-from neurons.compare.result import Result, Stop, Terms, names_apart
-from neurons.compare.wording import progress
-from neurons.config.common import Compute, Wallet
-from neurons.config.compare import CompareSettings
+from neurons.compare.result import Result, names_apart
+from neurons.config.common import Wallet
+from neurons.config.compare import MAX_DOMAINS, CompareSettings
 from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
 from neurons.node.wallet import open_hotkey
-from protocol.endpoint import Endpoint, is_loopback, split_address
+from neurons.report.comparison import METHOD, Stop, Terms
+from neurons.sampling.cuts import NEAR_BYTES
+from neurons.sampling.pools import Pools
+from neurons.sampling.sampler import Sampler
+from neurons.scoring.paired import LEAST_DOMAIN_ROWS, LEAST_ROWS
+from neurons.views.comparison.wording import progress
+from protocol.endpoint import Endpoint
 from protocol.errors import InputError
 from protocol.identity import Hotkey
 from protocol.storage import home
+from protocol.synapse import MAX_CONTEXT_BYTES
 from utils.log import many
 
 T = TypeVar("T")
@@ -35,26 +38,21 @@ T = TypeVar("T")
 def run_comparison(settings: CompareSettings) -> Result:
     """Once the challenges have begun, Ctrl-C gives the result of those that are done."""
     endpoints = [parse_endpoint(entrant) for entrant in settings.entrants]
-    hotkey, kept = open_hotkey(settings.wallet), home() / "comparisons"
+    hotkey = open_hotkey(settings.wallet)
     with contextlib.ExitStack() as stack:
-        if any(endpoints):
-            folder = kept
-            stack.callback(_wait_for_turn(kept).release)
-        else:  # text that never leaves the machine is not spent
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        dealer = stack.enter_context(Dealer(settings, folder))
+        pools = _open_text(settings, stack, spends=any(endpoints))
         worker = Worker()
         stack.callback(worker.stop)
         loop = stack.enter_context(_BackgroundLoop())
         # Servers come first, so that a refusal is heard before any model has been loaded.
         servers = iter(loop.run(_enter_servers(list(filter(None, endpoints)), hotkey, settings, loop.stack)))
         entrants = [
-            next(servers) if endpoint else _enter_model(name, settings.neuron, worker)
+            next(servers) if endpoint else LocalEntrant(name, load_model(name, settings.neuron), worker)
             for name, endpoint in zip(settings.entrants, endpoints, strict=True)
         ]
         for entrant, name in zip(entrants, names_apart([each.party for each in entrants]), strict=True):
             entrant.party = entrant.party.model_copy(update={"name": name})
-        referee = Referee(_terms(settings, hotkey, entrants), entrants, dealer)
+        referee = Referee(_terms(settings, hotkey, entrants), entrants, pools, settings.stream.challenge_rows)
         logger.info(f"Comparing {many(len(entrants), 'entrant')}. Ctrl-C gives the result so far")
         stopped: Stop = "interrupted"
         # Around the closing too, so that a second Ctrl-C does not lose the result.
@@ -62,19 +60,38 @@ def run_comparison(settings: CompareSettings) -> Result:
             stopped = loop.run(referee.run(_show))
     result = referee.signed_result(stopped, hotkey)
     if any(endpoints) and result.rows:
-        _keep_copy(result, kept / f"{result.id[:16]}.json")
+        _keep_copy(result, home() / "comparisons" / f"{result.id[:16]}.json")
     return result
 
 
-def _wait_for_turn(folder: Path) -> FileLock:
-    """Two comparisons that drew at once could each send the same row."""
-    lock = FileLock(folder / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        logger.info(f"Waiting for another comparison, which is using the record of sent text in {folder}")
-        lock.acquire()
-    return lock
+def _open_text(settings: CompareSettings, stack: contextlib.ExitStack, *, spends: bool) -> Pools:
+    """Text that never leaves the machine is not spent."""
+    dataset, stream = settings.dataset, settings.stream
+    if not dataset.reuse:
+        dataset.require_private("the verdict")
+    if len(dataset.domains) > MAX_DOMAINS:
+        raise InputError(
+            f"--dataset.domains names {len(dataset.domains):,} domains; the limit is {MAX_DOMAINS}."
+        )
+    sampler = stack.enter_context(Sampler(dataset, spends=spends, reuse=dataset.reuse))
+    pools = Pools(sampler, min(stream.context_bytes, MAX_CONTEXT_BYTES - NEAR_BYTES), stream.span_bytes)
+    needs = [
+        (f" in the domain {name}", len(rows), LEAST_DOMAIN_ROWS) for name, rows in pools.rows.items() if name
+    ]
+    for where, rows, least in [*needs, ("", sum(map(len, pools.rows.values())), LEAST_ROWS)]:
+        if rows < least:
+            spent = " What a server has been sent is never sent again without --dataset.reuse." * (
+                spends and not dataset.reuse
+            )
+            raise InputError(
+                f"too little text{where}: {many(rows, 'row')}, and a verdict needs {least}.{spent} "
+                "Give more text, or a smaller --stream.span_bytes."
+            )
+    if (limit := settings.compare.max_bytes) < (
+        least := sum(row.size for rows in pools.rows.values() for row in rows[-2:])
+    ):
+        raise InputError(f"--compare.max_bytes {limit} is too little for any figure, which needs {least}.")
+    return pools
 
 
 def _keep_copy(result: Result, path: Path) -> None:
@@ -105,21 +122,8 @@ async def _enter_servers(
                 f"{twin.party.address} and {party.address} are one server, which may see a row only once."
             )
         servers[party.hotkey] = server
-        signing = "" if party.signs else "; it is too old to sign the result"
-        logger.info(f"{party.address} is {party.model}, hotkey {party.hotkey}{signing}")
-        if not endpoint.hotkey and not is_loopback(split_address(endpoint.address)[0]):
-            logger.warning(
-                f"Whoever answers at {party.address} is sent your text. "
-                "To be sure of who that is, write it as HOTKEY@HOST:PORT."
-            )
+        logger.info(f"{party.address} is {party.model}, hotkey {party.hotkey}")
     return list(servers.values())
-
-
-def _enter_model(name: str, compute: Compute, worker: Worker) -> Contestant:
-    model = load_model(name, compute)
-    from neurons.compare.local import LocalEntrant  # servers alone need no torch
-
-    return LocalEntrant(name, model, worker)
 
 
 def _held_hotkeys(wallet: Wallet) -> set[str]:
@@ -140,6 +144,9 @@ def _terms(settings: CompareSettings, hotkey: Hotkey, entrants: Sequence[Contest
         domains=list(filter(None, settings.dataset.by_domain())),
         context_bytes=settings.stream.context_bytes,
         span_bytes=settings.stream.span_bytes,
+        method=METHOD,
+        reused_text=settings.dataset.reuse,
+        public_text=not (settings.dataset.path or settings.dataset.domains),
         **settings.compare.model_dump(),
     )
 

@@ -9,7 +9,6 @@ from neurons.compare.result import Result
 from neurons.compare.verification import check_result, check_text
 from neurons.config.compare import CompareSettings
 from neurons.config.dataset import DomainDataset
-from utils.settings import to_flags
 
 Text = str | Path | Sequence[str | Path] | Mapping[str, str | Path]
 
@@ -20,10 +19,19 @@ def compare(entrants: str | Path | Sequence[str | Path], text: Text, **settings:
     `text` is a path, a list of paths, or each domain's path by its name. `margin`, `confidence`, `max_bytes`
     and `max_seconds` are the `--compare.*` flags; any other section is a dictionary, as `stream={"rows": 8}`.
     """
-    sections = {name: value for name, value in settings.items() if isinstance(value, Mapping)}
-    limits = {name: value for name, value in settings.items() if name not in sections}
-    given = {"entrants": _listed(entrants), "compare": limits, "dataset": _dataset(text)}
-    return run_comparison(CompareSettings.parse(to_flags(given) + to_flags(sections), "logitnet compare"))
+    given: dict[str, Any] = {"dataset." + name: value for name, value in _dataset(text).items()}
+    for name, value in settings.items():
+        section = (
+            {f"{name}.{key}": each for key, each in value.items()}
+            if isinstance(value, Mapping)
+            else {f"compare.{name}": value}
+        )
+        given |= {
+            key: str(each) if isinstance(each, Path) else each
+            for key, each in section.items()
+            if each is not None
+        }
+    return run_comparison(CompareSettings.of(given | {"entrants": _listed(entrants)}))
 
 
 def verify(path: str | Path, text: Text | None = None) -> Result:

@@ -1,172 +1,40 @@
-"""A comparison's result as it is stored: the figures, and the signed record that they follow from."""
+"""A comparison's result as a file, and what its referee and its servers sign."""
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+import numpy as np
+from numpy.typing import NDArray
 
-from neurons.config.compare import MAX_DOMAINS, MAX_ENTRANTS, Confidence, Margin
+from neurons.report.comparison import ANCHOR_BITS, METHOD, Comparison, Party, RowRecord, Score, Terms, digest
+from neurons.sampling.rows import Row
+from neurons.views.comparison.wording import findings, headline
 from protocol.errors import InputError
 from protocol.formats import Format
-from protocol.rpc.receipts import HashedRow, Statement, Ticket
+from protocol.rpc.receipts import HashedRow, Statement, Ticket, sha256
 from protocol.storage import user_path, write_atomic
-from protocol.synapse import MAX_CONTEXT_BYTES, MAX_ROWS
 from utils.log import printable
 
-FORMAT = Format(advice="It is not a whole result of logitnet compare; get another copy.")
+# A signed result cannot be migrated. Its terms say by which method it is counted.
+FORMAT = Format(
+    [lambda _: None] * (METHOD - 1), "It is not a whole result of logitnet compare; get another copy."
+)
 MAX_FILE_BYTES = 256 << 20
-ANCHOR_BITS = 20  # enough to find a row quickly, and too few to guess its words from
-
-Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){0,64}$")]
-Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT_BYTES)]
-Microbits = Annotated[int, Field(ge=0, lt=1 << 53)]
-Verdict = Literal["better", "worse", "level", "undecided"]
-Stop = Literal["decided", "limit", "text", "interrupted", "failed"]
+ANCHORED_BYTES = 32  # a shorter row is a whole document, and is padded
+WEIGHTS = np.frombuffer(hashlib.shake_128(b"logitnet anchor").digest(8 * ANCHORED_BYTES), "<u8")
 
 
-class Stored(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, strict=True)
-
-
-class Party(Stored):
-    """An entrant as the terms name it. A local one has no address, hotkey or session."""
-
-    name: str  # its model, with more where two share one
-    model: str  # as typed, or as the server declares it
-    address: str | None = None
-    hotkey: str | None = None
-    session: Hex | None = None
-    signs: bool = False
-    key_held: bool = False  # its hotkey lay in the referee's own wallets
-
-
-def names_apart(parties: Sequence[Party]) -> list[str]:
-    """Each is called by its model. Where two share one, a server gets its address, and a repeat a number."""
-    counts = Counter(party.model for party in parties)
-    names: list[str] = []
-    for party in parties:
-        base, number = party.model or party.address or "", 1
-        if party.model and party.address and counts[party.model] > 1:
-            base = f"{party.model} at {party.address}"
-        name = base
-        while name in names:
-            number += 1
-            name = f"{base} #{number}"
-        names.append(name)
-    return names
-
-
-class Terms(Stored):
-    """All that is fixed before the first row."""
-
-    referee: str
-    began: str
-    nonce: Hex
-    entrants: Annotated[list[Party], Field(min_length=1, max_length=MAX_ENTRANTS)]
-    domains: Annotated[list[str], Field(max_length=MAX_DOMAINS)]
-    margin: Margin
-    confidence: Confidence
-    max_bytes: int
-    max_seconds: float | None
-    context_bytes: int
-    span_bytes: int
-
-    @property
-    def id(self) -> bytes:
-        return hashlib.sha256(_canonical(self.model_dump())).digest()
-
-    @property
-    def alpha(self) -> float:
-        """The chance that one interval may miss, so that all the gaps' intervals hold together."""
-        pairs = max(1, len(self.entrants) * (len(self.entrants) - 1) // 2)
-        return (1 - self.confidence) / (pairs * (1 + len(self.domains)))
-
-
-class RowRecord(Stored):
-    domain: str  # empty where none is named
-    context: Hex  # its SHA-256
-    span: Hex
-    context_bytes: Size
-    span_bytes: Size
-    anchor: Annotated[int, Field(ge=0, lt=1 << ANCHOR_BITS)]  # for finding the row in its text
-
-
-class Score(Stored):
-    """One entrant's cost on each row of a challenge, with its receipt if it signs."""
-
-    microbits: list[Microbits]
-    series: Hex | None = None
-    signature: Hex | None = None
-
-
-class ChallengeRecord(Stored):
-    number: int
-    rows: Annotated[list[RowRecord], Field(min_length=1, max_length=MAX_ROWS)]
-    scores: dict[str, Score]  # by name; an entrant that has failed has none
-
-
-class Level(Stored):
-    bpb: float | None
-    bpb_ci: float | None
-    rows: int
-
-
-class Gap(Stored):
-    gap: float | None  # the second's bits per byte, less the first's
-    gap_ci: float | None
-    verdict: Verdict  # of the first
-    rows: int
-
-
-class Attendance(Stored):
-    """What only the referee saw of an entrant."""
-
-    shown: NonNegativeInt  # bytes, with contexts and with any challenge that was not finished
-    failure: str | None
-
-
-class Entrant(Attendance, Level):
-    name: str
-    model: str
-    hotkey: str | None
-    status: Literal["ok", "failed"]
-    signed: bool
-    domains: dict[str, Level]
-
-
-class Pair(Gap):
-    first: str
-    second: str
-    domains: dict[str, Gap]
-
-
-class Result(Stored):
+class Result(Comparison):
     """What `logitnet compare` found. docs/compare.md describes the fields."""
-
-    stopped: Stop
-    bytes: int
-    rows: int
-    margin: float
-    confidence: float
-    assumes_no_collusion: bool
-    entrants: list[Entrant]
-    pairs: list[Pair]
-    id: Hex
-    terms: Terms
-    challenges: list[ChallengeRecord]
-    signature: Hex = ""
 
     def __repr__(self) -> str:
         return f"<Result {self.id[:8]}, {self.stopped}: {', '.join(each.name for each in self.entrants)}>"
 
     def __str__(self) -> str:
         """The conclusion."""
-        from neurons.compare.wording import findings, headline  # which is built on this module
-
         return "\n- ".join(map(printable, [headline(self), *findings(self)]))
 
     def save(self, path: Path | str) -> None:
@@ -188,13 +56,15 @@ class Result(Stored):
 
 
 def encode(result: Result) -> bytes:
-    return FORMAT.encode(result.model_dump(), indent=1) + b"\n"
+    method = result.terms.method
+    return (
+        FORMAT.encode({"format": method} | result.model_dump(exclude_unset=method < METHOD), indent=1) + b"\n"
+    )
 
 
 def signed_text(result: Result) -> bytes:
-    """What the referee signs. It does not depend on how the file is laid out."""
-    digest = hashlib.sha256(_canonical(result.model_dump(exclude={"signature"})))
-    return f"logitnet/1\nresult\n{digest.hexdigest()}".encode()
+    """What the referee signs."""
+    return f"logitnet/1\nresult\n{digest(result, result.terms.method, 'signature').hex()}".encode()
 
 
 def statement(terms: Terms, party: Party, number: int, rows: list[RowRecord], score: Score) -> Statement:
@@ -213,5 +83,35 @@ def statement(terms: Terms, party: Party, number: int, rows: list[RowRecord], sc
     )
 
 
-def _canonical(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
+def names_apart(parties: Sequence[Party]) -> list[str]:
+    """Each is called by its model. Where two share one, a server gets its address, and a repeat a number."""
+    counts = Counter(party.model for party in parties)
+    names: list[str] = []
+    for party in parties:
+        base, number = party.model or party.address or "", 1
+        if party.model and party.address and counts[party.model] > 1:
+            base = f"{party.model} at {party.address}"
+        name = base
+        while name in names:
+            number += 1
+            name = f"{base} #{number}"
+        names.append(name)
+    return names
+
+
+def row_record(row: Row) -> RowRecord:
+    context, span = row.context.encode(), row.span.encode()
+    return RowRecord(
+        domain=row.domain,
+        context=sha256(context),
+        span=sha256(span),
+        context_bytes=len(context),
+        span_bytes=len(span),
+        anchor=int(anchors((context + span)[:ANCHORED_BYTES])[0]),
+    )
+
+
+def anchors(text: bytes) -> NDArray[np.uint64]:
+    """A short hash of the bytes that follow each position."""
+    padded = np.frombuffer(text + bytes(ANCHORED_BYTES), np.uint8).astype(np.uint64)
+    return np.asarray(np.convolve(padded, WEIGHTS, "valid") >> np.uint64(64 - ANCHOR_BITS))

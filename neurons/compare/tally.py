@@ -2,47 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import numpy as np
 
-from neurons.compare.result import (
+from neurons.compare.result import Result
+from neurons.report.comparison import (
     Attendance,
     ChallengeRecord,
     Entrant,
     Gap,
     Level,
     Pair,
-    Result,
     Stop,
     Terms,
-    Verdict,
+    doubt,
 )
-from neurons.scoring.paired import LEAST_ROWS, Interval, RatioSums, interval
+from neurons.scoring.paired import (
+    LEAST_DOMAIN_ROWS,
+    RatioSums,
+    estimate,
+    verdict,
+)
 from protocol.rpc.receipts import MICROBITS
 
-LEVEL_ROWS = 256  # fewer could miss a difference that shows on few rows
-LEAST_DOMAIN_ROWS = 16  # for a domain's variance to be trusted in the overall interval
-
 Sums = dict[str, RatioSums]  # by domain
-
-
-def widening(rows: int) -> float:
-    """The sequence is asymptotic. Unwidened, it misses too often on its first hundred skewed rows."""
-    return 1 + 8 / rows
-
-
-def estimate(domains: list[RatioSums], alpha: float) -> Interval | None:
-    found = interval(domains, alpha)
-    return found and found._replace(width=found.width * widening(found.rows))
-
-
-def verdict(gap: Interval, margin: float) -> Verdict:
-    """Of the first of two, where `gap` is the second's bits per byte less the first's."""
-    size = abs(gap.value)
-    if gap.rows >= LEAST_ROWS and size > gap.width and size >= margin:
-        return "better" if gap.value > 0 else "worse"
-    return "level" if gap.rows >= LEVEL_ROWS and size + gap.width < margin else "undecided"
 
 
 class Tally:
@@ -78,6 +62,7 @@ class Tally:
             margin=terms.margin,
             confidence=terms.confidence,
             assumes_no_collusion=len(entrants) >= 3 and remote >= 2,
+            reused_text=terms.reused_text,
             entrants=entrants,
             pairs=[self._pair(first, second) for first, second in combinations(entrants, 2)],
             id=terms.id.hex(),
@@ -100,6 +85,7 @@ class Tally:
                     hotkey=party.hotkey,
                     status="ok" if seen.failure is None else "failed",
                     signed=party.signs and any(each.rows for each in sums.values()),
+                    undeclared_cut=party.undeclared_cut,
                     shown=seen.shown,
                     failure=seen.failure,
                     domains={domain: self._level([sums[domain]]) for domain in self.terms.domains},
@@ -113,58 +99,22 @@ class Tally:
         return Level(bpb=found.value if found else None, bpb_ci=found.width if found else None, rows=rows)
 
     def _pair(self, first: Entrant, second: Entrant) -> Pair:
-        sums, finished = self._gaps[first.name, second.name], first.status == second.status == "ok"
         return Pair(
             first=first.name,
             second=second.name,
-            domains={domain: self._gap([sums[domain]], finished) for domain in self.terms.domains},
-            **self._gap(list(sums.values()), finished).model_dump(),
+            domains={domain: self._gap(first, second, domain) for domain in self.terms.domains},
+            **self._gap(first, second, "").model_dump(),
         )
 
-    def _gap(self, sums: list[RatioSums], finished: bool) -> Gap:
-        """An entrant that failed keeps its figures, and gets no verdict."""
-        found = estimate(sums, self.terms.alpha)
-        if not found:
+    def _gap(self, first: Entrant, second: Entrant, domain: str) -> Gap:
+        """In one domain, or in all. An entrant that failed keeps its figures, and gets no verdict."""
+        sums = [each for name, each in self._gaps[first.name, second.name].items() if domain in ("", name)]
+        if not (found := estimate(sums, self.terms.alpha)):
             return Gap(gap=None, gap_ci=None, verdict="undecided", rows=sum(each.rows for each in sums))
-        judged = finished and all(each.rows >= LEAST_DOMAIN_ROWS for each in sums)
-        outcome = verdict(found, self.terms.margin) if judged else "undecided"
-        return Gap(gap=found.value, gap_ci=found.width, verdict=outcome, rows=found.rows)
-
-
-def neighbours(result: Result) -> list[Pair]:
-    """The pairs that stand next to each other, among the entrants that have not failed."""
-    adjacent = set(pairwise(each.name for each in result.entrants if each.status == "ok"))
-    return [pair for pair in result.pairs if (pair.first, pair.second) in adjacent]
-
-
-def telling_pairs(result: Result) -> list[Pair]:
-    """The neighbours, and any other rival that the first entrant does not beat throughout."""
-    adjacent, finished = neighbours(result), sum(each.status == "ok" for each in result.entrants)
-    unbeaten = [
-        pair
-        for pair in result.pairs[: max(0, finished - 1)]
-        if any(gap.verdict != "better" for gap in (pair, *pair.domains.values()))
-    ]
-    return [pair for pair in result.pairs if pair in adjacent or pair in unbeaten]
-
-
-def is_measured(level: Level, margin: float) -> bool:
-    return level.rows >= LEAST_ROWS and level.bpb_ci is not None and level.bpb_ci < margin
-
-
-def has_failed(result: Result) -> bool:
-    """Whether too few entrants are left to go on."""
-    return sum(each.status == "ok" for each in result.entrants) < min(2, len(result.entrants))
-
-
-def open_questions(result: Result) -> set[str]:
-    """The domains in which something is undecided, with "" for the overall figure."""
-    if len(result.entrants) == 1:
-        levels: dict[str, Level] = {"": result.entrants[0], **result.entrants[0].domains}
-        return {domain for domain, level in levels.items() if not is_measured(level, result.margin)}
-    return {
-        domain
-        for pair in neighbours(result)
-        for domain, gap in [("", pair), *pair.domains.items()]
-        if gap.verdict == "undecided"
-    }
+        judged = first.status == second.status == "ok" and all(
+            each.rows >= LEAST_DOMAIN_ROWS for each in sums
+        )
+        outcome = verdict(found, self.terms.margin, doubt(first, domain), doubt(second, domain))
+        return Gap(
+            gap=found.value, gap_ci=found.width, verdict=outcome if judged else "undecided", rows=found.rows
+        )

@@ -1,16 +1,20 @@
 """Checking a result: its record is whole and signed, and its figures follow from it."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from neurons.compare.result import Party, Result, names_apart, signed_text, statement
-from neurons.compare.rows import find_rows
-from neurons.compare.tally import Tally, has_failed, open_questions
+import numpy as np
+
+from neurons.compare.result import Result, anchors, names_apart, signed_text, statement
+from neurons.compare.tally import Tally
 from neurons.config.dataset import DomainDataset
 from neurons.corpus.corpus import open_corpus
+from neurons.report.comparison import ANCHOR_BITS, Party, RowRecord, has_failed, open_questions
 from protocol.errors import InputError
 from protocol.identity import verify
+from protocol.rpc.receipts import sha256
 
 
 class Unsound(Exception):
@@ -81,7 +85,7 @@ def _check_record(result: Result) -> None:
 
 
 def _check_entrant(result: Result, party: Party) -> None:
-    [entrant] = (each for each in result.entrants if each.name == party.name)
+    entrant = result.entrant(party.name)
     answered = [challenge for challenge in result.challenges if party.name in challenge.scores]
     if answered != result.challenges[: None if entrant.failure is None else len(answered)]:
         raise Unsound(f"a challenge of {party.name} is missing.")
@@ -130,3 +134,23 @@ def _differences(place: str, stated: Any, right: Any) -> Iterator[tuple[str, Any
             yield place, stated, right
     elif stated != right:
         yield place, stated, right
+
+
+def find_rows(rows: Collection[RowRecord], documents: Iterable[str]) -> dict[RowRecord, tuple[bytes, bytes]]:
+    """The context and span of each row that stands in one of the documents."""
+    by_anchor = defaultdict(list)
+    for row in rows:
+        by_anchor[row.anchor].append(row)
+    wanted, found = np.zeros(1 << ANCHOR_BITS, bool), {}
+    wanted[list(by_anchor)] = True
+    for text in map(str.encode, documents):
+        marks = anchors(text)
+        for start in np.flatnonzero(wanted[marks]).tolist():
+            for row in by_anchor[int(marks[start])]:
+                middle = start + row.context_bytes
+                context, span = text[start:middle], text[middle : middle + row.span_bytes]
+                if (sha256(context), sha256(span)) == (row.context, row.span):
+                    found[row] = context, span
+        if len(found) == len(rows):
+            break
+    return found

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from neurons.config.common import DEFAULT_HOTKEY, FileName, Wallet
-from protocol.endpoint import split_address
-from protocol.errors import QueryError
+from protocol.endpoint import Endpoint, is_loopback, split_address
+from protocol.errors import InputError, QueryError
 from protocol.identity import Hotkey, is_address
 
 
@@ -16,6 +16,29 @@ def _address(text: str) -> str:
     except QueryError:
         raise ValueError("must be HOST:PORT, such as 127.0.0.1:8091") from None
     return text
+
+
+def parse_server(text: str) -> Endpoint:
+    """From HOST:PORT or HOTKEY@HOST:PORT."""
+    hotkey, pinned, address = text.rpartition("@")
+    if pinned and not is_address(hotkey):
+        raise InputError(
+            f"{text}: what stands before the @ is not a hotkey. Copy it from the server's ready line."
+        )
+    try:
+        split_address(address)
+    except QueryError as error:
+        raise InputError(f"{error.detail}. A server is written as 203.0.113.7:8091.") from None
+    return Endpoint(address, hotkey or None)
+
+
+def require_pinned(endpoint: Endpoint, answering: str) -> None:
+    """Beyond loopback, private text goes only to a hotkey that the user has named."""
+    if not endpoint.hotkey and not is_loopback(split_address(endpoint.address)[0]):
+        raise InputError(
+            f"anyone could answer at {endpoint.address}, so it is sent no text. The hotkey that answered is "
+            f"{answering}. Check that with the server's owner, and write {answering}@{endpoint.address}."
+        )
 
 
 def _hotkey(text: str) -> str:

@@ -44,6 +44,11 @@ class CompareStream(Section):
         return self.rows or min(USUAL_ROWS, CHALLENGE_BYTES // (self.context_bytes + self.span_bytes))
 
 
+class CompareDataset(DomainDataset):
+    reuse: bool = False
+    """Send text that was sent before, as for a late vendor; or, with no text given, the built-in text."""
+
+
 class CompareNeuron(Compute):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
     """The arithmetic of local entrants. A half precision may cost a model more than the margin."""
@@ -64,7 +69,7 @@ class CompareSettings(Command):
     ]
     """Each is a model as core_server takes it, or a server: HOST:PORT, or HOTKEY@HOST:PORT."""
     compare: CompareLimits
-    dataset: DomainDataset
+    dataset: CompareDataset
     stream: CompareStream
     neuron: CompareNeuron
     wallet: RefereeWallet

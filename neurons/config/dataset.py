@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from neurons.config.common import UserPath
+from protocol.errors import InputError
 from protocol.storage import user_path
 from protocol.synapse import MAX_ROW_TOKENS, MAX_ROWS
 from utils.settings import Items, Section
@@ -56,7 +57,8 @@ class Dataset(Section):
     token_encoding: TokenEncoding = "int64"
     """The integers in a `bytes` column, whose width MDS does not record."""
     tokenizer: str | None = None
-    """The hub name or folder of the tokenizer behind token ids that record none. Left out, it is GPT-2's."""
+    """The hub name or folder of the tokenizer behind token ids that record none. `data prepare` writes
+    GPT-2's unless it is given another."""
     short_documents: Literal["skip", "error"] = "skip"
     """What to do with a document under two tokens, which has nothing to predict."""
     seed: int | None = None
@@ -84,6 +86,13 @@ class DomainDataset(Dataset):
             if names.count(name) > 1:
                 raise ValueError(f"--dataset.domains names {name} twice. Put its files in one folder or glob")
         return self
+
+    def require_private(self, what: str) -> None:
+        if not self.path and not self.domains:
+            raise InputError(
+                f"{what} would rest on the built-in text, which is public. Give your own with "
+                "--dataset.path; or, for a trial, add --dataset.reuse."
+            )
 
     def by_domain(self) -> dict[str, Self]:
         """Each domain's settings, with its `path`, by its name. With no domains, these under the name ""."""

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from neurons.config.common import Compute, Logging, Prometheus, UserPath, Wallet
 from neurons.config.dashboard import DashboardSettings
 from neurons.config.dataset import ValidatorDataset
 from neurons.config.network import NetworkSettings, RegistrySettings
+from protocol.errors import InputError, QueryError
 from protocol.network.fields import HotkeyAddress
-from protocol.synapse import DEFAULT_LM_TOPK, DEFAULT_NEXT_TOPK, STANDARD_VOCAB_SIZE
+from protocol.synapse import DEFAULT_LM_TOPK, DEFAULT_NEXT_TOPK, MAX_ROWS, STANDARD_VOCAB_SIZE, Query
 from utils.settings import Command, Section
 
 RuleName = Literal["stream", "next"]
@@ -17,6 +19,7 @@ RANKED_BY: dict[RuleName, str] = {"stream": "stream", "next": "next"}  # the syn
 SYNAPSES = ("next", "lm", "stream")
 FIRST_STEPS = 20  # a peer is asked the synapses that set no weight in this many of its steps,
 SELDOM = 10  # and then in one of this many
+HELD_TOKENS = 8
 CHAMPION_MARGIN = 0.002
 CHAMPION_ANSWERS = 5
 CHAMPION_FAILURES = 3
@@ -41,7 +44,7 @@ class ValidatorNeuron(Compute):
     that set no weight in each of its first 20 steps, and then in one of ten."""
     allow: list[HotkeyAddress] = Field(default_factory=list)
     """Ask only the servers with these hotkeys, so that no other is sent any text."""
-    validation_len: Annotated[int, Field(ge=1, le=256)] = 8
+    validation_len: Annotated[int, Field(ge=1, le=256)] = HELD_TOKENS
     """Standard tokens held out at the end of each row."""
     champion_share: Annotated[float, Field(ge=0, le=1)] = 0.5
     """The share of the weight that goes to the champion under the stream rule."""
@@ -119,14 +122,50 @@ class TableSettings(Section):
     """The default columns fit 80 characters."""
 
 
-class ValidatorSettings(Command):
-    """Every section of a validator."""
+class StepSettings(Command):
+    """What one step sends. A check asks every synapse, and a validator those that it is told to."""
 
-    neuron: ValidatorNeuron
     dataset: ValidatorDataset
     nucleus: Nucleus
     stream: StreamSettings
     dendrite: DendriteSettings
+
+    def asks(self, synapse: str) -> bool:
+        return True
+
+    @property
+    def held_tokens(self) -> int:
+        return HELD_TOKENS
+
+    @property
+    def topk(self) -> tuple[int, int]:
+        """Of TextCausalLMNext and TextCausalLM; 0 for one that is not asked."""
+        return self.nucleus.next_topk * self.asks("next"), self.nucleus.lm_topk * self.asks("lm")
+
+    @property
+    def stream_rows(self) -> int:
+        """An interval needs two rows, in each domain."""
+        return max(self.stream.rows or self.dataset.batch_size, 2 * max(1, len(self.dataset.domains)))
+
+    def require_acceptable(self) -> None:
+        """Refuse now what would look like every peer's fault."""
+        if self.stream_rows > MAX_ROWS:
+            raise InputError(f"--dataset.domains takes at most {MAX_ROWS // 2} domains.")
+        rows, positions = self.dataset.batch_size, self.dataset.block_size
+        try:
+            # The stream has the same limit on rows, so this serves when it alone is asked.
+            Query(np.broadcast_to(0, (rows, positions)), max(1, self.topk[0]), self.topk[1]).check()
+        except QueryError as error:
+            raise InputError(
+                f"no server would accept this batch ({error.detail}). "
+                "Lower --dataset.batch_size, --dataset.block_size or --nucleus.lm_topk."
+            ) from None
+
+
+class ValidatorSettings(StepSettings):
+    """Every section of a validator."""
+
+    neuron: ValidatorNeuron
     table: TableSettings
     report: ReportSettings
     dashboard: DashboardSettings
@@ -136,11 +175,12 @@ class ValidatorSettings(Command):
     prometheus: Prometheus
     logging: Logging
 
+    def asks(self, synapse: str) -> bool:
+        return self.neuron.asks(synapse)
+
     @property
-    def topk(self) -> tuple[int, int]:
-        """Of TextCausalLMNext and TextCausalLM; 0 for one that is not asked."""
-        asks = self.neuron.asks
-        return self.nucleus.next_topk * asks("next"), self.nucleus.lm_topk * asks("lm")
+    def held_tokens(self) -> int:
+        return self.neuron.validation_len
 
     @property
     def forward_synapses(self) -> list[str]:
@@ -149,11 +189,6 @@ class ValidatorSettings(Command):
     @property
     def losses(self) -> list[str]:
         """The losses that a step's query yields."""
-        lm = self.neuron.asks("lm")
-        asked = {"nLoss": self.neuron.asks("next"), "nvLoss": self.neuron.asks("next"), "vLoss": lm}
+        lm = self.asks("lm")
+        asked = {"nLoss": self.asks("next"), "nvLoss": self.asks("next"), "vLoss": lm}
         return [name for name, yes in (asked | {"sLoss": lm and self.dataset.block_size > 1}).items() if yes]
-
-    @property
-    def stream_rows(self) -> int:
-        """An interval needs two rows, in each domain."""
-        return max(self.stream.rows or self.dataset.batch_size, 2 * max(1, len(self.dataset.domains)))

@@ -93,6 +93,11 @@ def codec_for(source: Path, named: str | None) -> CorpusTokenizer:
     """The tokenizer that is recorded in an MDS folder, or else the one that the user named."""
     path = source / NOTE
     if not path.is_file():
+        if not named:
+            raise InputError(
+                f"{source} holds token ids, and does not say whose. Name the tokenizer that wrote them "
+                "with --dataset.tokenizer, such as gpt2."
+            )
         return load_codec(named)
     name, digest = NOTE_FORMAT.read(path, lambda note: (str(note["tokenizer"]), note["vocabulary_sha256"]))
     advice = f"{source} was tokenised by {name}. Say where that is now with --dataset.tokenizer."

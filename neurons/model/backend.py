@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from neurons.model.tokenizer import Tokenizer
+from protocol.errors import FailureKind, QueryError
+from protocol.synapse import Vocabulary
 from utils.jobs import Job, finish
 
 Places = NDArray[np.int64]
@@ -56,6 +58,7 @@ class Backend(ABC):
 
     tokenizer: Tokenizer
     window: int  # the most tokens that it reads at once
+    switch: int | None = None  # in a longer row than this, its positions are encoded another way
     known_ids: int  # it can be fed the ids under this
     cache_bytes_per_token: int
     state_bytes_per_row: int = 0  # recurrent state, which does not grow with the row
@@ -80,9 +83,12 @@ class Backend(ABC):
         for decoder, tokens, keep in steps:
             decoder.step(tokens, keep)
 
-    def roughly(self, job: Job[None]) -> Job[None]:
-        """Run a job of this model's, with arithmetic that may be faster and lose up to LOSS_BUDGET."""
-        return job
+    def cache_bytes(self, rows: int, columns: int) -> int:
+        return rows * (self.state_bytes_per_row + columns * self.cache_bytes_per_token)
+
+    def feedable(self, ids: Sequence[int]) -> list[int]:
+        """A tokenizer may have special tokens that were added after its model was trained."""
+        return [token if token < self.known_ids else 0 for token in ids]
 
     @property
     def origin(self) -> list[str]:
@@ -94,10 +100,18 @@ class Backend(ABC):
         """`ids` as the model expects them: after its BOS, and never empty."""
         return [*self.tokenizer.bos, *ids] or [self.tokenizer.start]
 
+    def read(self, context: str) -> list[int]:
+        """A scored row's context, begun."""
+        return self.begin(self.tokenizer.encode(context))
+
     def newest(self, row: Sequence[int], limit: int) -> list[int]:
         """A begun row, with its oldest tokens dropped until it has at most `limit`. The BOS stays."""
         bos = self.tokenizer.bos
         return list(row) if len(row) <= limit else [*bos, *row[len(row) - limit + len(bos) :]]
+
+    def slide(self, row: Sequence[int], window: int) -> list[int]:
+        """What is kept of a row that outgrows the window: its newer half, so as to be read seldom."""
+        return self.newest(row, max(window // 2, len(self.tokenizer.bos)) + 1)
 
     def predict(self, rows: Sequence[Sequence[int]], keeps: Sequence[int], use: Consumer) -> Job[None]:
         """Make the logits that follow the last `keeps[r]` tokens of each begun row, a chunk at a time.
@@ -122,10 +136,27 @@ class Backend(ABC):
         return np.split(losses, np.cumsum(keeps))[:-1]
 
     def _windows(self, rows: Sequence[Sequence[int]], keeps: Sequence[int]) -> Iterator[Window]:
-        """Cut rows to the model's window. Where one cannot hold all that is wanted, they overlap by half."""
-        room = self.window - len(self.tokenizer.bos)
+        """What a stream sees of each row: a window's worth at its first prediction, and then it slides."""
         for row, keep, end in zip(rows, keeps, np.cumsum(keeps).tolist(), strict=True):
-            while keep:
-                taken = keep if keep <= room or len(row) <= self.window else (room + 1) // 2
-                yield Window(self.newest(row, self.window), taken, end)
-                row, keep, end = row[:-taken], keep - taken, end - taken
+            read = len(row) - keep + 1
+            seen = self.newest(row[:read], self.window)
+            while read <= len(row):
+                limit = self.switch if self.switch and len(seen) <= self.switch < self.window else self.window
+                more = row[read : read + limit - len(seen)]
+                seen, read = [*seen, *more], read + len(more)
+                yield Window(seen, len(more) + 1, end - (len(row) - read))
+                seen, read = [*seen, *row[read : read + 1]], read + 1
+                seen = self.slide(seen, self.window) if len(seen) > self.window else seen
+
+
+def require_finite(values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise QueryError(FailureKind.NAN, "the model's output holds NaN or infinity")
+
+
+def bucket_logits(logits: Tensor, buckets: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """Of `logits` [n, vocabulary], those in `buckets` [n]: [n, width], with -inf past the last token."""
+    size, width = len(vocabulary.tokens), vocabulary.width
+    ids = (buckets[:, None] * width + torch.arange(width)).to(logits.device)
+    chosen = logits.gather(1, ids.clamp_max(size - 1)).nan_to_num(neginf=IMPOSSIBLE)
+    return chosen.masked_fill(ids >= size, -torch.inf)

@@ -9,7 +9,7 @@ from types import MappingProxyType
 import tokenizers
 
 from protocol.errors import InputError
-from protocol.synapse import Vocabulary
+from protocol.synapse import MAX_VOCABULARY_BYTES, Vocabulary
 from protocol.vocab.hints import find_hints, open_tokenizer
 from protocol.vocab.segment import LACKING, SPACE_MARK, Segment, Segmenter
 from protocol.vocab.spelling import Spelling
@@ -28,11 +28,20 @@ class Tokenizer(ABC):
     ends: frozenset[int] = frozenset()  # tokens that end a generated text, beside `eos`
     special_names: Mapping[int, str] = MappingProxyType({})  # how each special token is written
     has_chat_template = False
+    has_own_cut = True  # false where `encode` is itself the longest match
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        """What a server declares. Without a tokenizer.json, validators segment by longest match."""
-        return Vocabulary(self.tokens)
+        """What a server declares. Without a tokenizer.json, callers cut a span by longest match."""
+        described = self.describe()
+        if len(described) + sum(len(data) + 4 for data in self.tokens) > MAX_VOCABULARY_BYTES:
+            described = b""
+        undeclared = not described and self.has_own_cut and max(map(len, self.tokens)) > 1
+        return Vocabulary(self.tokens, described, undeclared)
+
+    @abstractmethod
+    def describe(self) -> bytes:
+        """A tokenizer.json that cuts text as it does, or nothing."""
 
     @property
     def start(self) -> int:

@@ -2,8 +2,9 @@
 
 import bisect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
 
 from neurons.corpus.part import Part
 from neurons.sampling.cuts import TextRange
@@ -11,12 +12,16 @@ from neurons.sampling.plan import EpochPlan, FileGroup
 from neurons.sampling.sent import MIN_PIECE_BYTES, SentText
 from utils.shuffle import SeededRandom, Shuffle
 
+Parts = Mapping[str, tuple[Path, Part]]  # by digest, each with its file
+
 
 @dataclass(frozen=True)
 class Passage:
     document: TextRange
     start: int
     end: int
+    file: Path
+    number: int  # of the document in its file, from 0
 
     def read(self) -> bytes:
         return self.document.read(self.start, self.end)
@@ -25,7 +30,7 @@ class Passage:
 class _Grid:
     """A group's passages by number. Document d, at byte b of the group, begins at slot b // row_bytes + d."""
 
-    def __init__(self, group: FileGroup, plan: EpochPlan, parts: Mapping[str, Part]) -> None:
+    def __init__(self, group: FileGroup, plan: EpochPlan, parts: Parts) -> None:
         self.group, self._parts = group, parts
         labels = (plan.epoch, group.number, group.row_bytes)
         self._shuffle = Shuffle(group.slots, plan.seed, *labels)
@@ -40,7 +45,7 @@ class _Grid:
         share = self.group.shares[at]
         if not share.digest:
             return None
-        part = self._parts[share.digest]
+        file, part = self._parts[share.digest]
         shift = self._bytes[at] - part.entry(share.first)[0]
 
         def first_slot(index: int) -> int:
@@ -51,7 +56,8 @@ class _Grid:
         if is_short:
             return None
         document, place = TextRange(part.read, start, end - start), slot - first_slot(index)
-        return Passage(document, self._edge(document, place, slot), self._edge(document, place + 1, slot + 1))
+        edges = self._edge(document, place, slot), self._edge(document, place + 1, slot + 1)
+        return Passage(document, *edges, file, share.first + index)
 
     def _edge(self, document: TextRange, place: int, slot: int) -> int:
         """Both edges of a passage move secretly by an eighth of a span, so its end cannot be foreseen."""
@@ -62,9 +68,7 @@ class _Grid:
         return document.size if target >= document.size - play - 1 else document.cut(target)
 
 
-def walk(
-    plan: EpochPlan, cursors: dict[int, int], parts: Mapping[str, Part], sent: SentText
-) -> Iterator[Passage]:
+def walk(plan: EpochPlan, cursors: dict[int, int], parts: Parts, sent: SentText) -> Iterator[Passage]:
     """Passages that have not been sent, moving `cursors` on. The caller marks what it uses of each."""
     grids = [
         _Grid(group, plan, parts) for group in plan.lots if group.bytes_left(cursors.get(group.number, 0))
@@ -96,4 +100,4 @@ def _unsent(passage: Passage | None, sent: SentText, least: int) -> Passage | No
     if (start, end) != (passage.start, passage.end):
         start, end = passage.document.within(start, end)
     whole = end - start == passage.document.size
-    return Passage(passage.document, start, end) if whole or end - start >= least else None
+    return replace(passage, start=start, end=end) if whole or end - start >= least else None

@@ -64,6 +64,12 @@ class EpochPlan:
     def digests(self) -> set[str]:
         return {share.digest for group in self.lots for share in group.shares if share.digest}
 
+    @property
+    def gone_round(self) -> set[str]:
+        """The digests of the files that an earlier epoch used up."""
+        first = [group for group in self.lots if group.number == 0 and self.epoch > 1]
+        return {share.digest for group in first for share in group.shares if share.digest}
+
     def continues(self, earlier: "EpochPlan") -> bool:
         """Whether any file of an earlier plan of this epoch is still there, as it was or added to."""
         kept = any(group.number < earlier.lots_made for group in self.lots)

@@ -1,17 +1,18 @@
-"""From passages to the two kinds of row that a validator sends."""
+"""From passages to rows: of text to score, and of standard tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from neurons.config.validator import ValidatorSettings
+from neurons.config.validator import StepSettings
 from neurons.sampling.cuts import NEAR_BYTES, text_of
 from neurons.sampling.passages import Passage
 from neurons.sampling.sent import SentText
 from protocol.errors import InputError
+from protocol.synapse import Message
 from protocol.vocab.standard import standard_vocabulary
 from utils.shuffle import SeededRandom
 
@@ -30,16 +31,24 @@ class RowRequest:
     context_bytes: int
     span_bytes: int
     peers: int = 1  # among whom the span rows are dealt
+    or_fewer: bool = False  # whether all that is left will do
 
     @classmethod
-    def for_step(cls, settings: ValidatorSettings, peers: int) -> "RowRequest":
+    def for_step(cls, settings: StepSettings, peers: int) -> "RowRequest":
         return cls(
             token_rows=settings.dataset.batch_size * any(settings.topk),
-            row_tokens=settings.dataset.block_size + settings.neuron.validation_len,
-            span_rows=peers * settings.stream_rows * settings.neuron.asks("stream"),
+            row_tokens=settings.dataset.block_size + settings.held_tokens,
+            span_rows=peers * settings.stream_rows * settings.asks("stream"),
             context_bytes=settings.stream.context_bytes,
             span_bytes=settings.stream.span_bytes,
             peers=max(1, peers),
+        )
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of text it takes."""
+        return self.span_rows * self.passage_bytes + self.token_rows * max(
+            self.passage_bytes, self.row_tokens * TOKEN_BYTES
         )
 
     @property
@@ -51,9 +60,21 @@ class RowRequest:
 
 @dataclass(frozen=True)
 class Row:
+    """What a model reads, and then what it is charged for."""
+
     context: str
     span: str
+    messages: tuple[Message, ...] = ()  # the earlier turns, which stand in place of `context`
+    ends_turn: bool = False  # whether the span is followed by the end of a turn, which is charged too
     domain: str = ""
+    stratum: int = 0
+    weight: int = 1  # the rows that it stands for
+    source: Passage | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def size(self) -> int:
+        """The bytes that a server is shown."""
+        return len(self.context.encode()) + len(self.span.encode())
 
 
 @dataclass(frozen=True)
@@ -73,7 +94,7 @@ def fill(
         tokens[at] = ids
     cut = (_span_row(request, passage, sent, random.uniform(at)) for at, passage in enumerate(passages))
     rows = list(islice(filter(None, cut), request.span_rows))
-    return TextSample(tokens, rows) if len(rows) == request.span_rows else None
+    return TextSample(tokens, rows) if len(rows) == request.span_rows or request.or_fewer else None
 
 
 def fill_by_repeating(
@@ -103,8 +124,9 @@ def _span_row(request: RowRequest, passage: Passage, sent: SentText, chance: flo
         return None
     end = text.cut(middle + round(1.25 * span))
     end = end if end > middle else len(data)
-    sent.mark(passage.document, passage.start, passage.start + end)
-    return Row(data[:middle].decode(), data[middle:end].decode())
+    source = replace(passage, end=passage.start + end)
+    sent.mark(source.document, source.start, source.end)
+    return Row(data[:middle].decode(), data[middle:end].decode(), source=source)
 
 
 def _token_row(length: int, passages: Iterator[Passage], sent: SentText) -> list[int] | None:

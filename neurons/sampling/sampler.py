@@ -1,180 +1,96 @@
-"""A validator's source of fresh text."""
+"""The one sampler: unsent rows of each domain, dealt evenly, for validators, comparisons and checks."""
 
-import sqlite3
+import contextlib
+import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from loguru import logger
+import numpy as np
+from numpy.typing import NDArray
 
-from neurons.config.dataset import ValidatorDataset
-from neurons.corpus.part import PartGone
+from neurons.config.dataset import DomainDataset
 from neurons.corpus.stats import CorpusStats
-from neurons.corpus.watcher import CorpusWatcher
-from neurons.sampling.passages import walk
-from neurons.sampling.place import SamplerState
-from neurons.sampling.plan import EpochPlan, reconcile, recut
-from neurons.sampling.rows import RowRequest, TextSample, fill, fill_by_repeating
-from utils.shuffle import SeededRandom, seed_or_secret
-
-STATE_FILE = "supply.sqlite"
-RUN_OUT = "The text has run out, and a peer that logged it would win if it were sent again."
-TOO_SMALL = "The corpus is smaller than one step needs."
-WAITING = "Waiting for new files under {}; --dataset.reuse goes round again instead."
+from neurons.sampling.rows import Row, RowRequest, TextSample
+from neurons.sampling.state import Record
+from neurons.sampling.supply import OutOfText, TextSupply
+from protocol.errors import InputError
 
 
-class OutOfText(Exception):
-    """Too little unsent text for a request. None was used, and the message is ready to be logged."""
+class Stock(NamedTuple):
+    """A domain's bytes: those still unsent, and those that this run has drawn."""
+
+    left: int
+    drawn: int = 0
 
 
-class Finished(Exception):
-    """The last of --dataset.max_epochs is over."""
+class Sampler(contextlib.ExitStack):
+    """A supply for each domain. Without domains there is one, named "".
 
-
-class TextSampler:
-    """A source of unsent rows, which it saves as sent first. It blocks, and is for one thread at a time."""
+    `folder` keeps its place from run to run. Unless it `spends`, its text is for this machine alone.
+    """
 
     def __init__(
-        self, settings: ValidatorDataset, state_folder: Path, *, reuse: bool, domain: str = ""
+        self, settings: DomainDataset, folder: Path | None = None, *, spends: bool = True, reuse: bool
     ) -> None:
-        self._settings, self._reuse = settings, reuse
-        self._watch = CorpusWatcher(settings)
-        self._state = SamplerState(state_folder / STATE_FILE, domain)
-        self._unfilled: tuple[RowRequest, EpochPlan] | None = None
-        self._warned_small = self._replaced = False
-        self.bytes_drawn = 0  # in this run; text that is deleted does not count
-        self._flag = "--dataset.domains" if domain else "--dataset.path"
-        self._resume()
-        if self._watch.corpus.public:
-            logger.warning("The built-in text is public, so a peer can memorise it. Give --dataset.path.")
+        super().__init__()
+        record = Record() if spends else None
+        if record:
+            self.callback(record.database.close)
+        folder = folder or Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.domains: dict[str, TextSupply] = {}
+        for name, dataset in settings.by_domain().items():
+            try:
+                self.domains[name] = TextSupply(dataset, folder, record, reuse=reuse, domain=name)
+            except InputError as error:
+                raise InputError(f"the domain {name}: {error}" if name else str(error)) from error
+            self.callback(self.domains[name].close)
+        # Drawn and not yet dealt, so that one domain's running out wastes none of another's text.
+        self._rows: dict[str, list[Row]] = {name: [] for name in self.domains}
+        self._tokens: dict[str, list[NDArray[np.int64]]] = {name: [] for name in self.domains}
+        self._turn = 0
 
     def stats(self) -> CorpusStats:
-        corpus, plan = self._watch.corpus, self._plan
-        left = _bytes_left(plan, self._cursors)
-        return CorpusStats(len(corpus), corpus.short_documents, plan.epoch, left, corpus.public)
+        each = [sampler.stats() for sampler in self.domains.values()]
+        return CorpusStats(
+            documents=sum(stats.documents for stats in each),
+            short_documents=sum(stats.short_documents for stats in each),
+            epoch=max(stats.epoch for stats in each),
+            bytes_left=sum(stats.bytes_left for stats in each),
+            public=any(stats.public for stats in each),
+        )
 
-    @property
-    def digests(self) -> set[str]:
-        """Those of its files."""
-        return self._plan.digests
-
-    def was_replaced(self) -> bool:
-        """Whether, since this was last asked, it has drawn from a corpus with none of the files before."""
-        replaced, self._replaced = self._replaced, False
-        return replaced
+    def supplies(self) -> dict[str, Stock]:
+        return {
+            name: Stock(sampler.stats().bytes_left, sampler.bytes_drawn)
+            for name, sampler in self.domains.items()
+        }
 
     def draw(self, request: RowRequest) -> TextSample:
+        """The rows come peer after peer, and each peer's domain after domain."""
+        rows, tokens = self._shares(request.span_rows // request.peers), self._shares(request.token_rows)
+        for name in self.domains:
+            self._stock(name, replace(request, token_rows=tokens[name], span_rows=rows[name] * request.peers))
+        self._turn += 1
+        dealt = [
+            self._rows[name].pop(0) for _ in range(request.peers) for name in rows for _ in range(rows[name])
+        ]
+        ids = [self._tokens[name].pop(0) for name in tokens for _ in range(tokens[name])]
+        return TextSample(np.array(ids, np.int64).reshape(request.token_rows, request.row_tokens), dealt)
+
+    def _shares(self, rows: int) -> dict[str, int]:
+        """The domains take turns at the odd rows."""
+        count = len(self.domains)
+        return {name: (rows + (at + self._turn) % count) // count for at, name in enumerate(self.domains)}
+
+    def _stock(self, name: str, wanted: RowRequest) -> None:
+        token_rows = max(0, wanted.token_rows - len(self._tokens[name]))
+        span_rows = max(0, wanted.span_rows - len(self._rows[name]))
+        if not token_rows and not span_rows:
+            return
         try:
-            return self._draw(request)
-        except sqlite3.DatabaseError as error:
-            self._state.start_afresh(error)
-            self._resume()
-        except PartGone:
-            self._watch.forget()
-        return self._draw(request)
-
-    def close(self) -> None:
-        self._state.close()
-
-    def _resume(self) -> None:
-        seed, saved = self._settings.seed, self._state.plan
-        new = EpochPlan(seed_or_secret(seed), seed_is_secret=seed is None)
-        plan, self._cursors = saved or new, self._state.cursors
-        if seed != (None if plan.seed_is_secret else plan.seed):
-            lots = (recut(group, self._cursors.get(group.number, 0), 1, 0) for group in plan.lots)
-            plan, self._cursors = (
-                replace(new, epoch=plan.epoch, lots_made=plan.lots_made, lots=tuple(lots)),
-                {},
-            )
-        self._plan = self._reconciled(plan)
-        if not self._plan.continues(plan) and not plan.paths & self._plan.paths:
-            self._plan = replace(self._plan, epoch=1)
-        elif plan.epoch > 1 and not self._reuse:  # an earlier run went round again, and this one may not
-            lots = (replace(group, unsent=0) if group.number == 0 else group for group in self._plan.lots)
-            self._plan = replace(self._plan, lots=tuple(lots))
-
-    def _reconciled(self, plan: EpochPlan) -> EpochPlan:
-        parts = self._watch.corpus.parts
-        return reconcile(plan, {ascii(str(source.path.absolute())): part for source, part in parts.items()})
-
-    def _draw(self, request: RowRequest) -> TextSample:
-        if self._watch.look():
-            before, self._plan = self._plan, self._reconciled(self._plan)
-            if self._plan.lots_made > before.lots_made:
-                logger.info("The corpus has changed; documents now: {:,}", len(self._watch.corpus))
-        corpus, plan, last = self._watch.corpus, self._plan, self._settings.max_epochs
-        if len(corpus) == corpus.short_documents:
-            raise OutOfText(f"No usable text is left under {self._flag}. Waiting for new files.")
-        self._replaced |= bool(self._state.plan and not plan.continues(self._state.plan))
-        if last and plan.epoch > last:
-            raise Finished
-        # A search that failed would fail again, and a long one should not be repeated at every retry.
-        if (request, plan) != self._unfilled and (batch := self._attempt(request, plan, self._cursors)):
-            return batch
-        self._unfilled = (request, plan)
-        used = not self._state.sent.is_empty()
-        if used and plan.epoch == last:
-            raise Finished
-        if not self._reuse:
-            raise OutOfText(f"{RUN_OUT if used else TOO_SMALL} {WAITING.format(self._flag)}")
-        if used:
-            plan = self._reconciled(replace(plan, epoch=plan.epoch + 1, lots_made=0, lots=()))
-        return self._go_round(request, plan)
-
-    def _go_round(self, request: RowRequest, plan: EpochPlan) -> TextSample:
-        if batch := self._attempt(request, plan, {}, forget=True):
-            logger.warning(
-                "The text has run out, so epoch {} reuses it. A peer may have kept it.", plan.epoch
-            )
-            return batch
-        if not self._warned_small:
-            logger.warning("{} Every step reuses all of it.", TOO_SMALL)
-            self._warned_small = True
-        batch = self._attempt(request, plan, {}, forget=True, repeat=True)
-        assert batch
-        return batch
-
-    def _attempt(
-        self,
-        request: RowRequest,
-        plan: EpochPlan,
-        cursors: dict[int, int],
-        *,
-        forget: bool = False,
-        repeat: bool = False,
-    ) -> TextSample | None:
-        """Fill the request and save the new place, or change nothing."""
-        plan, cursors = _cut_for(request, plan, cursors)
-        before = _bytes_left(plan, cursors)
-        parts = {part.summary.digest: part for part in self._watch.corpus.parts.values()}
-        sent, random = self._state.sent, SeededRandom(plan.seed, "rows", plan.epoch, sum(cursors.values()))
-        try:
-            if forget:
-                sent.clear()
-            passages = walk(plan, cursors, parts, sent)
-            if batch := (fill_by_repeating if repeat else fill)(request, passages, sent, random):
-                self._state.save(plan, cursors)
-                self._plan, self._cursors, self._unfilled = plan, cursors, None
-                self.bytes_drawn += before - _bytes_left(plan, cursors)
-            return batch
-        finally:
-            self._state.abandon()
-
-
-def _bytes_left(plan: EpochPlan, cursors: dict[int, int]) -> int:
-    return round(sum(group.bytes_left(cursors.get(group.number, 0)) for group in plan.lots))
-
-
-def _cut_for(
-    request: RowRequest, plan: EpochPlan, cursors: dict[int, int]
-) -> tuple[EpochPlan, dict[int, int]]:
-    """The plan in passages that suit the request, with a copy of the cursors that still hold."""
-    lots, kept = [], {}
-    for group in plan.lots:
-        cursor, sizes = cursors.get(group.number, 0), (group.row_bytes, group.span_bytes)
-        if request.span_rows:
-            wanted = (request.passage_bytes, request.span_bytes)
-        else:  # a step with no spans is no reason to cut again
-            wanted = sizes if group.span_bytes else (request.passage_bytes, 0)
-        lots.append(group if wanted == sizes else recut(group, cursor, *wanted))
-        kept[group.number] = cursor if wanted == sizes else 0
-    return replace(plan, lots=tuple(lots)), kept
+            sample = self.domains[name].draw(replace(wanted, token_rows=token_rows, span_rows=span_rows))
+        except OutOfText as error:
+            raise OutOfText(f"Domain {name}: {error}" if name else str(error)) from None
+        self._rows[name] += [replace(row, domain=name) for row in sample.rows]
+        self._tokens[name] += list(sample.tokens)

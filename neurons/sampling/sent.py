@@ -1,11 +1,14 @@
-"""The text sent in this epoch, known by its content, so that it is recognised wherever it turns up again.
+"""The record of sent text. Text is known by its content, so it is recognised however it is cut into files.
 
-Sent text is recorded in short pieces: the hash of each, and an anchor to find it by. The anchor is the least
-of a few neighbouring shingles' hashes (winnowing), so a search looks up about one position in eight.
+It is recorded in short pieces, none of which crosses a blank line: the hash of each, and an anchor to find it
+by. The anchor is the least of a few neighbouring shingles' hashes (winnowing), so a search looks up about one
+position in eight. A piece vouches for its neighbours too, in case a later cut or edit runs through them.
 """
 
 import hashlib
+import re
 import sqlite3
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -21,34 +24,30 @@ SENT_TABLE = """CREATE TABLE sent (
 SHINGLE_BYTES = 32
 WINDOW = 16
 MIN_PIECE_BYTES = SHINGLE_BYTES + WINDOW - 1
-MAX_PIECE_BYTES = 128  # an edit frees a whole piece; but in shorter ones, stock phrases would count as sent
+MAX_PIECE_BYTES = 128  # in shorter ones, stock phrases would count as sent
 MAX_LOOKUPS = 900  # older SQLite takes 999 parameters
 WEIGHTS = np.frombuffer(hashlib.shake_128(b"logitnet ledger").digest(8 * SHINGLE_BYTES), "<i8") | 1
+BLANK_LINES = re.compile(rb"\n(?:[^\S\n]*\n)+")
+
+Entry = tuple[int, int, int, int, int, int]  # a row of the table
 
 
 class SentText:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+    """Text counts as sent if it is in one of the `known` databases, and is marked in those `written`."""
 
-    def clear(self) -> None:
-        self._database.execute("DELETE FROM sent")
-
-    def is_empty(self) -> bool:
-        return not self._database.execute("SELECT 1 FROM sent LIMIT 1").fetchone()
+    def __init__(self, known: Sequence[sqlite3.Connection], written: Sequence[sqlite3.Connection]) -> None:
+        self._known, self._written = known, written
 
     def mark(self, text: TextRange, start: int, end: int) -> None:
-        count = -(-(end - start) // MAX_PIECE_BYTES)
-        for first, last in pairwise(start + (end - start) * at // count for at in range(count + 1)):
-            # Too few bytes to anchor are recorded with their surroundings.
-            left = max(0, min(first, last - MIN_PIECE_BYTES))
-            data = text.read(left, max(last, left + MIN_PIECE_BYTES))
-            anchor, anchor_at = _digest(data), 0
-            if len(data) >= MIN_PIECE_BYTES:
-                middle = (len(data) - MIN_PIECE_BYTES) // 2
-                hashes = _shingles(data[middle : middle + MIN_PIECE_BYTES])
-                anchor, anchor_at = int(hashes.min()), middle + int(hashes.argmin())
-            row = (anchor, _digest(data), first - left, last - left, len(data), anchor_at)
-            self._database.execute("INSERT OR IGNORE INTO sent VALUES (?, ?, ?, ?, ?, ?)", row)
+        for database in self._written:
+            # Text that is sent again on purpose must not make the record grow.
+            new = (
+                [(start, end)]
+                if database in self._known
+                else SentText([database], []).unsent(text, start, end)
+            )
+            entries = (entry for bounds in new for entry in _entries(text, *bounds))
+            database.executemany("INSERT OR IGNORE INTO sent VALUES (?, ?, ?, ?, ?, ?)", entries)
 
     def unsent(self, text: TextRange, start: int, end: int) -> list[tuple[int, int]]:
         """The ranges between `start` and `end` that have not been sent, in order."""
@@ -59,29 +58,71 @@ class SentText:
             at = max(at, last)
         return free
 
-    def _sent_near(self, text: TextRange, start: int, end: int) -> set[tuple[int, int]]:
-        left = max(0, start - MAX_PIECE_BYTES)
-        data = text.read(left, end + MAX_PIECE_BYTES)
-        places: dict[int, list[int]] = {}
-        if len(data) < MIN_PIECE_BYTES:
-            places[_digest(data)] = [0]
-        else:
-            hashes = _shingles(data)
-            windows = sliding_window_view(hashes, WINDOW)
-            least = np.unique(windows.argmin(1) + np.arange(len(windows)))
-            for at, anchor in zip(least.tolist(), hashes[least].tolist(), strict=True):
-                places.setdefault(anchor, []).append(at)
-        anchors, sent = list(places), set()
-        for offset in range(0, len(anchors), MAX_LOOKUPS):
-            some = anchors[offset : offset + MAX_LOOKUPS]
-            rows = self._database.execute(
-                f"SELECT * FROM sent WHERE anchor IN ({','.join('?' * len(some))})", some
-            )
-            for anchor, digest, first, last, size, anchor_at in rows:
-                for begin in (at - anchor_at for at in places[anchor] if at >= anchor_at):
-                    if _digest(data[begin : begin + size]) == digest:
-                        sent.add((left + begin + first, left + begin + last))
-        return sent
+    def _sent_near(self, text: TextRange, start: int, end: int) -> Iterator[tuple[int, int]]:
+        left = max(0, start - 2 * MAX_PIECE_BYTES)
+        data = text.read(left, end + 2 * MAX_PIECE_BYTES)
+        places = _anchors(data)
+        anchors = list(places)
+        for database in self._known:
+            for some in (anchors[at : at + MAX_LOOKUPS] for at in range(0, len(anchors), MAX_LOOKUPS)):
+                rows = database.execute(
+                    f"SELECT * FROM sent WHERE anchor IN ({','.join('?' * len(some))})", some
+                )
+                for anchor, digest, first, last, size, anchor_at in rows:
+                    for begin in (at - anchor_at for at in places[anchor] if at >= anchor_at):
+                        if _digest(data[begin : begin + size]) == digest:
+                            yield left + begin + first, left + begin + last
+
+
+def _entries(text: TextRange, start: int, end: int) -> Iterator[Entry]:
+    left = max(0, start - MIN_PIECE_BYTES)
+    data = text.read(left, end + MIN_PIECE_BYTES)
+    for low, high in _paragraphs(data):
+        first, last = max(low, start - left), min(high, end - left)
+        if first >= last:
+            continue
+        if high - low < MIN_PIECE_BYTES:
+            if high - low < len(data):  # for when it is read as a document; elsewhere it may be a stock line
+                digest = _digest(data[low:high])
+                yield digest ^ 1, digest, first - low, last - low, high - low, 0
+            low, high = 0, len(data)
+        count = -(-(last - first) // MAX_PIECE_BYTES)
+        edges = [first + (last - first) * at // count for at in range(count + 1)]
+        for at, (begin, stop) in enumerate(pairwise(edges)):
+            begin = max(low, min(begin, stop - MIN_PIECE_BYTES))  # too few bytes to anchor take in others
+            piece = data[begin : min(high, max(stop, begin + MIN_PIECE_BYTES))]
+            anchor, anchor_at = _digest(piece), 0
+            if len(piece) >= MIN_PIECE_BYTES:
+                middle = (len(piece) - MIN_PIECE_BYTES) // 2
+                hashes = _shingles(piece[middle : middle + MIN_PIECE_BYTES])
+                anchor, anchor_at = int(hashes.min()), middle + int(hashes.argmin())
+            vouched = edges[max(0, at - 1)] - begin, edges[min(count, at + 2)] - begin
+            yield anchor, _digest(piece), *vouched, len(piece), anchor_at
+
+
+def _anchors(data: bytes) -> dict[int, list[int]]:
+    """Each anchor that a piece of this text could have, with its places."""
+    found = [
+        (_digest(data[low:high]), low) for low, high in _paragraphs(data) if high - low < MIN_PIECE_BYTES
+    ]
+    if len(data) < MIN_PIECE_BYTES:
+        found += [(_digest(data), 0), *((anchor ^ 1, at) for anchor, at in found)]
+    else:
+        hashes = _shingles(data)
+        windows = sliding_window_view(hashes, WINDOW)
+        least = np.unique(windows.argmin(1) + np.arange(len(windows)))
+        found += zip(hashes[least].tolist(), least.tolist(), strict=True)
+    places: dict[int, list[int]] = {}
+    for anchor, at in found:
+        places.setdefault(anchor, []).append(at)
+    return places
+
+
+def _paragraphs(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where each lies that would be a document of a text file."""
+    edges = [0, *(edge for found in BLANK_LINES.finditer(data) for edge in found.span()), len(data)]
+    for low, high in zip(edges[::2], edges[1::2], strict=True):
+        yield low, low + len(data[low:high].rstrip())
 
 
 def _shingles(data: bytes) -> NDArray[np.int64]:

@@ -9,11 +9,10 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from neurons.config.validator import ValidatorSettings
+from neurons.config.validator import StepSettings
 from neurons.corpus.document import CUT
-from neurons.sampling.domains import DomainSampler
 from neurons.sampling.rows import Row, RowRequest
-from neurons.sampling.sampler import TextSampler
+from neurons.sampling.sampler import Sampler
 from neurons.scoring.outcome import Answered, Domains, Failure, Outcome, StreamScore, Synapses
 from neurons.scoring.reference import Reference
 from neurons.scoring.retry import BusyRetry
@@ -114,7 +113,7 @@ class Examiner:
     async def close(self) -> None:
         await self.vocabularies.close()
         if self._reference:
-            await self._reference.close()
+            self._reference.close()
 
 
 def _domains(rows: Sequence[Row]) -> Domains:
@@ -132,7 +131,9 @@ def answered_part(rows: Sequence[Row], counter: BitCounter) -> Answered:
             kept.append(row)
             bits.append(counter.bits[at])
             continue
-        paid = counter.paid(at)
+        cost = counter.cost(at)
+        ends = zip(cost.lengths.cumsum().tolist(), cost.bits.cumsum().tolist(), strict=True)
+        paid = {end: so_far for end, so_far in ends if end <= counter.answered[at]}
         starts = [row.span[: cut.start()] for cut in CUT.finditer(row.span)]
         if whole := [start for start in starts if len(start.encode()) in paid]:
             kept.append(replace(row, span=whole[-1]))
@@ -141,7 +142,7 @@ def answered_part(rows: Sequence[Row], counter: BitCounter) -> Answered:
 
 
 async def deal_challenges(
-    sampler: TextSampler | DomainSampler, settings: ValidatorSettings, asked: Sequence[Synapses]
+    sampler: Sampler, settings: StepSettings, asked: Sequence[Synapses]
 ) -> list[Challenge]:
     """One for each peer, with stream rows of its own: a colluder would learn shared ones early.
 
@@ -159,10 +160,3 @@ async def deal_challenges(
         Challenge(query if forward else None, held, list(islice(rows, settings.stream_rows * stream)))
         for forward, stream in asked
     ]
-
-
-async def draw_challenges(
-    sampler: TextSampler | DomainSampler, settings: ValidatorSettings, peers: int
-) -> list[Challenge]:
-    """Challenges of every synapse that the settings ask."""
-    return await deal_challenges(sampler, settings, [Synapses(forward=True, stream=True)] * peers)

@@ -1,18 +1,25 @@
-"""Confidence sequences for bits per byte: intervals that hold at every row at once, so one may stop at will.
+"""The paired test of comparisons and duels, by intervals that hold at every row, so one may stop at will.
 
-They are the asymptotic sequences of Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas.
+They are the asymptotic confidence sequences of Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 LEAST_ROWS = 64  # rows have heavy tails, so an interval over fewer decides nothing
+LEVEL_ROWS = 256  # fewer could miss a difference that shows on few rows
+LEAST_DOMAIN_ROWS = 16  # for a domain's variance to be trusted in the overall interval
 TIGHTEST_ROWS = 256  # where the sequence is made narrowest
+LONGEST_MATCH_SHARE = (
+    0.25  # of a model's bits, the most that such a cut is taken to cost; SmolLM2's code, 22%
+)
+
+Verdict = Literal["better", "worse", "level", "undecided"]
 
 
 @dataclass
@@ -51,6 +58,14 @@ class Interval(NamedTuple):
     width: float  # on each side
     rows: int
 
+    @property
+    def low(self) -> float:
+        return self.value - self.width
+
+    @property
+    def high(self) -> float:
+        return self.value + self.width
+
 
 def interval(domains: Iterable[RatioSums], alpha: float) -> Interval | None:
     """The plain mean of the domains' ratios, missed at any look with chance `alpha`.
@@ -71,3 +86,32 @@ def standard_errors(rows: int, alpha: float) -> float:
     """How many standard errors the sequence reaches on each side, after this many rows."""
     scaled = rows * (-2 * math.log(alpha) + math.log(1 - 2 * math.log(alpha))) / TIGHTEST_ROWS
     return math.sqrt(2 * (scaled + 1) / scaled * math.log(math.sqrt(scaled + 1) / alpha))
+
+
+def widening(rows: int) -> float:
+    """The sequence is asymptotic. Unwidened, it misses too often on its first hundred skewed rows."""
+    return 1 + 8 / rows
+
+
+def estimate(domains: Iterable[RatioSums], alpha: float) -> Interval | None:
+    found = interval(domains, alpha)
+    return found and found._replace(width=found.width * widening(found.rows))
+
+
+def verdict(gap: Interval, margin: float, first_doubt: float = 0, second_doubt: float = 0) -> Verdict:
+    """Of the first of two, where `gap` is the second's bits per byte less the first's.
+
+    Each may truly take as much as its doubt less than it was charged.
+    """
+    if gap.rows >= LEAST_ROWS and gap.low > second_doubt and gap.value >= margin + second_doubt:
+        return "better"
+    if gap.rows >= LEAST_ROWS and gap.high < -first_doubt and gap.value <= -margin - first_doubt:
+        return "worse"
+    within = gap.low - second_doubt > -margin and gap.high + first_doubt < margin
+    return "level" if gap.rows >= LEVEL_ROWS and within else "undecided"
+
+
+def is_in_doubt(gap: Interval, margin: float, first_doubt: float, second_doubt: float) -> bool:
+    """Whether the whole interval lies where those doubts leave no verdict."""
+    inside = -margin - first_doubt < gap.low and gap.high < margin + second_doubt
+    return gap.rows >= LEVEL_ROWS and inside and first_doubt + second_doubt > 0

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from neurons.corpus.examples import encode
 from neurons.corpus.questions import Question
 from neurons.model.backend import Backend
-from neurons.scoring.evaluation import response_losses
-from protocol.errors import InputError
+from protocol.errors import FailureKind, InputError, QueryError
 from utils.progress import ProgressBar
 
 Z_95 = 1.959964
@@ -35,7 +36,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Tally:
+class Accuracy:
     questions: int
     correct: int
     accuracy: float
@@ -47,17 +48,23 @@ def attempts(model: Backend, questions: Sequence[Question]) -> Iterator[Attempt]
     with ProgressBar(len(questions)) as bar:
         for done, question in enumerate(questions, 1):
             answered = [question.answered(at) for at in range(len(question.choices))]
-            rows = response_losses(model, [encode(document, model.tokenizer) for document in answered])
+            rows = model.token_losses(
+                *zip(*(encode(each, model.tokenizer) for each in answered), strict=True)
+            )
+            if not np.isfinite(np.concatenate(rows)).all():
+                raise QueryError(FailureKind.NAN, "the model's output holds NaN or infinity")
             if not all(map(len, rows)):
                 raise InputError(f"the tokenizer has no token for a choice of {question.text[:60]!r}.")
             yield Attempt(question, [-float(row.mean()) for row in rows])
             bar.update(done, f"Question {done:,}/{len(questions):,}")
 
 
-def tally(made: Sequence[Attempt]) -> Tally:
+def tally(made: Sequence[Attempt]) -> Accuracy:
     correct = sum(attempt.chosen == attempt.question.answer for attempt in made)
     commonest = max(Counter(attempt.question.answer for attempt in made).values())
-    return Tally(len(made), correct, correct / len(made), wilson(correct, len(made)), commonest / len(made))
+    return Accuracy(
+        len(made), correct, correct / len(made), wilson(correct, len(made)), commonest / len(made)
+    )
 
 
 def wilson(correct: int, total: int) -> tuple[float, float]:

@@ -43,6 +43,10 @@ class SandboxedSegmenter:
         spans = [span.encode() for _, span in rows]
         return await asyncio.to_thread(lambda: list(map(self._segmenter.cut, spans, hints)))
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failures > 0
+
     async def rest(self) -> None:
         """End the process, once it is free. The next `cut` starts another."""
         async with self._lock:

@@ -1,6 +1,7 @@
 """The caller's side of TextCausalLMStream: naming each token, and charging for it in bits."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,16 +23,47 @@ def message_bits(
     real = np.arange(log_probabilities.shape[1]) < choices[:, None]
     scores = np.where(real, log_probabilities.astype(np.float64).clip(min=-1e5), -np.inf)
     weights = np.exp(scores - scores.max(1, keepdims=True))
-    probability = weights[np.arange(len(named)), named] / weights.sum(1)
+    return floored_bits(weights[np.arange(len(named)), named] / weights.sum(1), choices)
+
+
+def floored_bits(probability: NDArray[np.float64], choices: NDArray[np.int64]) -> NDArray[np.float64]:
+    """A little of the mass is spread over all the choices, so that none costs without limit."""
     return np.asarray(-np.log2((1 - EPSILON) * probability + EPSILON / choices))
+
+
+def bucket_bits(
+    message: NDArray[np.float16], tokens: NDArray[np.int64], vocabulary: Vocabulary
+) -> NDArray[np.float64]:
+    return message_bits(message, tokens // vocabulary.width, np.full(len(tokens), vocabulary.buckets))
+
+
+def place_bits(
+    message: NDArray[np.float16], tokens: NDArray[np.int64], vocabulary: Vocabulary
+) -> NDArray[np.float64]:
+    return message_bits(message, tokens % vocabulary.width, vocabulary.places(tokens // vocabulary.width))
+
+
+class Cost(NamedTuple):
+    """What a span costs, segment by segment."""
+
+    lengths: NDArray[np.int64]  # bytes
+    bits: NDArray[np.float64]
+    lacking: NDArray[np.bool_]  # which are bytes that no token covers
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment], token_bits: NDArray[np.float64]) -> "Cost":
+        tokens, lengths = np.array(segments, np.int64).reshape(-1, 2).T
+        bits = np.full(len(segments), LACKING_BITS)
+        bits[tokens != LACKING] = token_bits
+        return cls(lengths, bits, tokens == LACKING)
 
 
 class BitCounter:
     """A challenge under way: the token that each live row names next, and what is charged so far."""
 
     def __init__(self, rows: Sequence[Sequence[Segment]]) -> None:
-        self.sizes = np.array([sum(piece.length for piece in row) for row in rows])
-        self._counts = np.array([sum(piece.token != LACKING for piece in row) for row in rows])
+        self.sizes = np.array([sum(segment.length for segment in row) for row in rows])
+        self._counts = np.array([sum(segment.token != LACKING for segment in row) for row in rows])
         self._tokens = np.zeros((len(rows), self._counts.max()), np.int64)
         self._starts = np.repeat(self.sizes[:, None], self._counts.max() + 1, axis=1)
         for at, row in enumerate(rows):
@@ -56,17 +88,9 @@ class BitCounter:
         self.bits[self.live] += bits
         self._token_bits[self.live, self._named] += bits
 
-    def paid(self, row: int) -> dict[int, float]:
-        """At the end of each piece that is paid for, the bytes so far and the bits that they cost."""
-        token_bits, answered = iter(self._token_bits[row].tolist()), self.answered[row]
-        size, bits, paid = 0, 0.0, {}
-        for piece in self._rows[row]:
-            size += piece.length
-            if size > answered:
-                break
-            bits += LACKING_BITS if piece.token == LACKING else next(token_bits)
-            paid[size] = bits
-        return paid
+    def cost(self, row: int) -> Cost:
+        """Past what is `answered`, a token has 0 bits."""
+        return Cost.of(self._rows[row], self._token_bits[row, : self._counts[row]])
 
     def advance(self) -> NDArray[np.bool_]:
         """Move past the tokens just charged. Gives which of the live rows go on."""
@@ -83,8 +107,6 @@ async def play(stream: Stream, vocabulary: Vocabulary, contexts: Sequence[str], 
     message = await stream.start([contexts[row] for row in counter.live.tolist()])
     while len(counter.live):
         tokens = counter.tokens
-        buckets, places = np.divmod(tokens, vocabulary.width)
-        counter.charge(message_bits(message, buckets, np.full(len(tokens), vocabulary.buckets)))
-        sizes = np.minimum(vocabulary.width, len(vocabulary.tokens) - buckets * vocabulary.width)
-        counter.charge(message_bits(await stream.within(buckets), places, sizes))
+        counter.charge(bucket_bits(message, tokens, vocabulary))
+        counter.charge(place_bits(await stream.within(tokens // vocabulary.width), tokens, vocabulary))
         message = await stream.advance(tokens, counter.advance())

@@ -1,2 +1,1 @@
-"""The server: a responder computes answers, and one worker thread runs it.
-`serve` ties them to the axon and the registry."""
+"""The server: the answers to each call, and `serve`, which ties them to the axon and the registry."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurons.model.tokenizer import Tokenizer
-from neurons.scoring.stream import BitCounter, message_bits
+from neurons.scoring.stream import BitCounter, bucket_bits, place_bits
 from protocol.errors import FailureKind, QueryError
 from protocol.rpc.axon import NamedTokens
 from protocol.rpc.receipts import MICROBITS, ClaimedRow
@@ -23,7 +23,7 @@ class _Charge(NamedTuple):
     bits: NDArray[np.float64]
 
 
-class StreamWitness:
+class StreamSigner:
     """What was named in one stream, and what it cost."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -31,11 +31,10 @@ class StreamWitness:
         self._charges: list[_Charge] = []
 
     def note(self, step: NamedTokens) -> None:
-        vocabulary, buckets = self._tokenizer.vocabulary, step.buckets
-        sizes = np.minimum(vocabulary.width, len(vocabulary.tokens) - buckets * vocabulary.width)
-        bits = message_bits(step.over_buckets, buckets, np.full(len(buckets), vocabulary.buckets))
-        bits += message_bits(step.over_places, step.tokens % vocabulary.width, sizes)
-        self._charges.append(_Charge(buckets, step.tokens, step.keep, bits))
+        vocabulary = self._tokenizer.vocabulary
+        bits = bucket_bits(step.over_buckets, step.tokens, vocabulary)
+        bits += place_bits(step.over_places, step.tokens, vocabulary)
+        self._charges.append(_Charge(step.buckets, step.tokens, step.keep, bits))
 
     async def confirm(self, contexts: Sequence[str], claim: Sequence[ClaimedRow]) -> None:
         await asyncio.to_thread(self._confirm, contexts, claim)

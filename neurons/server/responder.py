@@ -1,6 +1,6 @@
-"""Computes a server's answers. Everything here is synchronous, and runs on the one worker thread."""
+"""TextCausalLM and TextCausalLMNext, from one pass through the model on the worker's thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,20 +8,12 @@ from loguru import logger
 from numpy.typing import NDArray
 from torch import Tensor
 
-from neurons.model.backend import Backend, Places
-from neurons.model.devices import free_bytes
-from neurons.server.stream import CacheBudget, ServerStream
-from neurons.server.topk_replies import Chunk, LMAnswer, NextAnswer, require_finite
+from neurons.model.backend import Backend, Places, require_finite
+from neurons.server.topk_replies import Chunk, LMAnswer, NextAnswer
 from neurons.server.translation import Boundary, Translator
 from protocol.synapse import LMReply, Query, Reply, probability
 from protocol.vocab.standard import is_standard
 from utils.jobs import Job
-
-# Open streams may cache this many bytes, or this many tokens if a large model's take more.
-CACHE_BYTES = 2 << 30
-CACHE_TOKENS = 8_192
-CACHE_ROWS = 64  # or the recurrent state of this many rows
-FREE_SHARE = 0.7  # but no more than this much of what a GPU has left; the rest is for the passes
 
 
 class Responder:
@@ -29,8 +21,6 @@ class Responder:
         self.model = model
         self.observe: Callable[[str, float], None] = lambda kind, loss: None
         tokenizer = model.tokenizer
-        self.vocabulary = tokenizer.vocabulary
-        self.budget = CacheBudget(_cache_limit(model))
         tokens = tokenizer.tokens
         self._translator = (
             None
@@ -39,7 +29,6 @@ class Responder:
         )
 
     def forward(self, query: Query) -> Job[Reply]:
-        """Answer TextCausalLMNext and TextCausalLM from one pass through the model."""
         rows, sources, seen = yield from self._translate(query.tokens)
         keeps = [len(row) if query.lm_topk else 1 for row in rows]
         inputs = np.concatenate([row[-keep:] for row, keep in zip(rows, keeps, strict=True)])
@@ -59,25 +48,16 @@ class Responder:
                     if answer:
                         answer.add(chunk)
 
-        yield from self.model.roughly(self.model.predict(rows, keeps, use))
+        yield from self.model.predict(rows, keeps, use)
+        # A row's next token is predicted from a whole window, however the rest of it slid.
+        slid = [at for at, keep in enumerate(keeps) if keep > 1 and len(rows[at]) > self.model.window]
+        yield from self.model.predict(
+            [rows[at] for at in slid], [1] * len(slid), lambda at, logits: use(lasts[slid][at], logits)
+        )
         reply = Reply(next_answer.reply() if next_answer else None, lm_answer.reply() if lm_answer else None)
         if reply.lm:
             self._report_losses(np.delete(native, lasts), reply.lm, query.tokens)
         return reply
-
-    def open_stream(self, contexts: Sequence[str]) -> Job[ServerStream]:
-        rows = []
-        for context in contexts:
-            rows.append(self.model.tokenizer.encode(context))
-            if len(rows) % 32 == 0:
-                yield
-        stream = ServerStream(self.model, self.budget, rows)
-        try:
-            yield from stream.prefill()
-        except BaseException:
-            stream.close()
-            raise
-        return stream
 
     def _translate(self, tokens: NDArray[np.integer]) -> Job[tuple[list[list[int]], Places, list[bytes]]]:
         """The model's rows; and for each standard position, its prediction's place and the bytes since."""
@@ -123,9 +103,3 @@ class Responder:
         )
         self.observe("native", own)
         self.observe("translated", standard)
-
-
-def _cache_limit(model: Backend) -> int:
-    needed = CACHE_TOKENS * model.cache_bytes_per_token + CACHE_ROWS * model.state_bytes_per_row
-    wanted, free = max(CACHE_BYTES, needed), free_bytes(model.device)
-    return wanted if free is None else min(wanted, int(FREE_SHARE * free))

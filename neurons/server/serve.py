@@ -51,16 +51,7 @@ async def serve(
     metrics.generation_cache.set_function(lambda: service.generator.cached_bytes)
     generator = service.generator if settings.max_generations else None
     credentials = Credentials.generate() if settings.tls or not private else None
-    axon = Axon(
-        service,
-        hotkey,
-        membership.id,
-        admission,
-        credentials,
-        metrics.queries.observe,
-        service.witness,
-        generator,
-    )
+    axon = Axon(service, hotkey, membership.id, admission, credentials, metrics.queries.observe, generator)
     port = listening.bind_port(axon.bind, settings)
     await axon.start()
     try:

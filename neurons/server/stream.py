@@ -1,123 +1,108 @@
 """The server's side of TextCausalLMStream: predictions in its own tokens, a bucket and then a place."""
 
-from collections.abc import Sequence
-from weakref import WeakSet
+import asyncio
+from collections import abc
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from neurons.model.backend import IMPOSSIBLE, Backend, Decoder, Step
-from neurons.server.topk_replies import require_finite
+from neurons.engine.scheduler import Scheduler
+from neurons.engine.sequence import Request, Sequence
+from neurons.engine.worker import URGENT
+from neurons.model.backend import Backend, bucket_logits, require_finite
 from protocol.errors import FailureKind, QueryError
-from utils.jobs import Job
+from protocol.synapse import MAX_STREAM_TOKENS
+from utils.jobs import Job, once
 
-HEADROOM = 64  # tokens of cache set aside for each row's span, at first and each time it runs out
-
-
-class CacheBudget:
-    """The bytes of KV cache that all open streams together may hold."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.streams: WeakSet[ServerStream] = WeakSet()
-
-    @property
-    def free(self) -> int:
-        return self.limit - sum(stream.reserved for stream in self.streams)
+Message = NDArray[np.float16]
 
 
-class ServerStream:
-    def __init__(self, model: Backend, budget: CacheBudget, rows: Sequence[Sequence[int]]) -> None:
-        self._model = model
-        self._budget = budget
-        self._rows = [model.newest(model.begin(row), model.window) for row in rows]
-        self._decoder: Decoder | None = None
-        self._capacity = self.reserved = 0
-        if not self._reserve(max(map(len, self._rows)) + HEADROOM):
-            raise QueryError(
-                FailureKind.BUSY,
-                f"the stream would pass the {budget.limit >> 20:,} MiB that open streams may cache",
-            )
-        budget.streams.add(self)
+class ServerStream(Request):
+    """A request whose tokens its caller supplies. `start`, `within`, `advance` and `close` are the axon's."""
 
-    def prefill(self) -> Job[None]:
-        self._decoder = None
-        self._decoder = yield from self._model.prefill(self._rows, self._capacity)
-        self.read()
+    tokens_left = MAX_STREAM_TOKENS
 
-    def buckets(self) -> NDArray[np.float16]:
+    def __init__(
+        self, model: Backend, scheduler: Scheduler, contexts: abc.Sequence[str], stake: float
+    ) -> None:
+        super().__init__(model, stake, model.window)
+        self._scheduler, self._contexts = scheduler, contexts
+        self._buckets: Future[Message] = Future()
+        self._logits = torch.empty(0)
+
+    async def start(self) -> Message:
         """The log-probability of each bucket: [live rows, buckets]."""
-        return _halves(self._totals.log_softmax(-1))
+        await self._scheduler.worker.run(self._open(), self.rank)
+        return await asyncio.wrap_future(self._buckets)
 
-    def within(self, buckets: NDArray[np.integer]) -> NDArray[np.float16]:
+    async def within(self, buckets: NDArray[np.int64]) -> Message:
         """The log-probability of each place, given each row's bucket: [live rows, width]."""
-        vocabulary = self._model.tokenizer.vocabulary
-        ids = torch.from_numpy(
-            buckets.astype(np.int64)[:, None] * vocabulary.width + np.arange(vocabulary.width)
-        )
-        ids = ids.to(self._logits.device)
-        logits = self._logits.gather(1, ids.clamp_max(len(vocabulary.tokens) - 1))
-        logits = logits.nan_to_num(neginf=IMPOSSIBLE).masked_fill(ids >= len(vocabulary.tokens), -torch.inf)
-        return _halves(logits.log_softmax(-1))
 
-    def advance(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> Job[None]:
-        """Drop the rows that are not kept, and feed each of the others its token."""
-        if step := self.feed(tokens, keep):
-            step.decoder.step(step.tokens, step.keep)
-            self.read()
-        else:
-            yield from self.prefill()
+        def places() -> Message:
+            logits = bucket_logits(self._logits, torch.from_numpy(buckets), self.model.tokenizer.vocabulary)
+            return _halves(logits.log_softmax(-1))
 
-    def feed(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> Step | None:
-        """The first half of `advance`. Take the step and then `read`; or, if there is none, `prefill`."""
-        decoder = self._decoder
-        assert decoder is not None, "the stream is closed"
-        # A tokenizer may have special tokens that were added after its model was trained.
-        tokens = np.where(tokens < self._model.known_ids, tokens, 0)
-        if decoder.columns >= self._capacity and self._reserve(self._capacity + HEADROOM) and decoder.resumes:
-            decoder.grow(self._capacity)
-        self._rows = [[*self._rows[row], int(tokens[row])] for row in np.flatnonzero(keep)]
-        if decoder.resumes and decoder.columns < self._capacity:
-            return Step(decoder, tokens, keep)
-        if decoder.columns >= self._capacity:
-            # Dropping half at once pays for the new prefill over many tokens.
-            nearly_full, half = self._capacity * 3 // 4, max(2, self._capacity // 2)
-            self._rows = [
-                self._model.newest(row, half) if len(row) > nearly_full else row for row in self._rows
-            ]
-        return None
+        return await self._scheduler.worker.run(once(places), self.rank)
+
+    async def advance(self, tokens: NDArray[np.int64], keep: NDArray[np.bool_]) -> Message:
+        """End the rows that are not kept, and feed each of the others its token."""
+        self._buckets = Future()
+        await self._scheduler.worker.run(once(lambda: self._feed(tokens, keep)), URGENT)
+        return await asyncio.wrap_future(self._buckets)
 
     def close(self) -> None:
-        self._decoder = None
-        self._logits = self._totals = torch.empty(0)
-        self.reserved = 0
-
-    def _reserve(self, capacity: int) -> bool:
-        """Take room for more columns, if the window and the budget have it."""
-        capacity = min(capacity, self._model.window)
-        row = capacity * self._model.cache_bytes_per_token + self._model.state_bytes_per_row
-        needed = len(self._rows) * row
-        if capacity == self._capacity or needed - self.reserved > self._budget.free:
-            return False
-        self._capacity, self.reserved = capacity, needed
-        return True
+        self._scheduler.worker.post(once(self._close), URGENT)
 
     @torch.inference_mode()
-    def read(self) -> None:
-        """Take the decoder's newest prediction."""
-        assert self._decoder is not None, "the stream is closed"
-        vocabulary = self._model.tokenizer.vocabulary
-        self._logits = self._decoder.logits
-        shares = self._logits.softmax(-1)
-        whole = (vocabulary.buckets - 1) * vocabulary.width
+    def predicted(self) -> None:
+        vocabulary = self.model.tokenizer.vocabulary
+        self._logits = torch.stack([each.logits for each in self.sequences if each.logits is not None])
+        shares, whole = self._logits.softmax(-1), (vocabulary.buckets - 1) * vocabulary.width
         sums = [
             shares[:, :whole].unflatten(1, (-1, vocabulary.width)).sum(-1),
             shares[:, whole:].sum(-1, True),
         ]
-        self._totals = torch.cat(sums, 1).clamp_min(1e-37).log()
-        require_finite(self._totals)
+        totals = torch.cat(sums, 1).clamp_min(1e-37).log()
+        require_finite(totals)
+        with suppress(InvalidStateError):  # the caller has gone
+            self._buckets.set_result(_halves(totals.log_softmax(-1)))
+
+    def fail(self, error: Exception) -> None:
+        with suppress(InvalidStateError):
+            self._buckets.set_exception(error)
+
+    def _open(self) -> Job[None]:
+        model, rows = self.model, []
+        for context in self._contexts:
+            rows.append(model.newest(model.read(context), self.window))
+            if len(rows) % 32 == 0:
+                yield
+        self._require_room(sum(model.cache_bytes(1, len(row)) for row in rows))
+        self.sequences = [Sequence(self, row) for row in rows]
+        self._scheduler.add(self)
+
+    def _feed(self, tokens: NDArray[np.int64], keep: NDArray[np.bool_]) -> None:
+        self.end([sequence for sequence, kept in zip(self.sequences, keep, strict=True) if not kept])
+        longest = max(len(sequence.tokens) for sequence in self.sequences)
+        self._require_room(self.model.cache_bytes(1, min(longest + 1, self.window)))
+        for sequence, token in zip(self.sequences, self.model.feedable(tokens[keep].tolist()), strict=True):
+            sequence.append(token)
+        self._scheduler.schedule()
+
+    def _require_room(self, size: int) -> None:
+        """Only what would not fit even an idle server is refused."""
+        if size > (limit := self._scheduler.limit):
+            detail = f"the stream would pass the {limit >> 20:,} MiB that the server may cache"
+            raise QueryError(FailureKind.BUSY, detail)
+
+    def _close(self) -> None:
+        self.end()
+        self._logits = torch.empty(0)
+        self._scheduler.schedule()
 
 
-def _halves(values: torch.Tensor) -> NDArray[np.float16]:
+def _halves(values: torch.Tensor) -> Message:
     return values.half().cpu().numpy()

@@ -10,13 +10,7 @@ from torch import Tensor
 
 from neurons.model.backend import Places
 from neurons.server.translation import NO_TOKEN, Phrasebook
-from protocol.errors import FailureKind, QueryError
 from protocol.synapse import STANDARD_VOCAB_SIZE, LMReply, NextReply
-
-
-def require_finite(values: Tensor) -> None:
-    if not values.isfinite().all():
-        raise QueryError(FailureKind.NAN, "the model's output holds NaN or infinity")
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from pathlib import Path
 from loguru import logger
 
 from neurons.node.heartbeat import Heartbeat
-from neurons.sampling.domains import DomainSampler
-from neurons.sampling.neighbours import sharing_text
-from neurons.sampling.sampler import OutOfText
+from neurons.sampling.sampler import Sampler
+from neurons.sampling.supply import OutOfText
 from neurons.scoring.examiner import Challenge, deal_challenges
 from neurons.scoring.outcome import Failure, Outcome
 from neurons.validator import scoreboard
@@ -33,12 +32,10 @@ class Deal:
 
 
 class Dealer:
-    def __init__(self, rule: Rule, heartbeat: Heartbeat, corpus: DomainSampler, folder: Path) -> None:
+    def __init__(self, rule: Rule, heartbeat: Heartbeat, corpus: Sampler, folder: Path) -> None:
         self._rule, self._heartbeat, self._corpus, self._folder = rule, heartbeat, corpus, folder
         self._settings = rule.settings
         self._sampler = PeerSampler(rule.settings.dataset.seed)
-        self._has_drawn = False
-        self._neighbours: set[str] = set()
 
     def introduce(self) -> None:
         """Say at start-up what may be wrong with the servers and the text."""
@@ -47,7 +44,6 @@ class Dealer:
             logger.warning(f"{hotkey} of --neuron.allow is no registered server. It is asked once it is one.")
         expected = len(set(self._settings.neuron.allow) or servers)
         logger.info(text_forecast(self._settings, self._corpus.supplies(), expected))
-        self._warn_of_neighbours()
 
     async def deal(self) -> Deal:
         """Waits for text if it must, and then asks the servers that there are by then."""
@@ -80,25 +76,13 @@ class Dealer:
         return Deal(dict(servers), dict(zip(asked, challenges, strict=True)), barred)
 
     def _follow_text(self) -> None:
-        board, samplers = self._rule.board, self._corpus.samplers
+        board, samplers = self._rule.board, self._corpus.domains
         replaced = [sampler.was_replaced() for sampler in samplers.values()]
         if (any(replaced) or board.domains != sorted(samplers)) and board.use_text(sorted(samplers)):
             scoreboard.save(board, self._folder)  # at once, since the record of sent text has moved on
             logger.warning(
                 "The scores so far come from other text, so every peer's losses start again. "
                 "The title and the peers' records stay."
-            )
-        if not self._has_drawn:  # two validators that start together see each other only now
-            self._has_drawn = True
-            self._warn_of_neighbours()
-
-    def _warn_of_neighbours(self) -> None:
-        digests = {digest for sampler in self._corpus.samplers.values() for digest in sampler.digests}
-        for hotkey in set(sharing_text(self._folder, digests)) - self._neighbours:
-            self._neighbours.add(hotkey)
-            logger.warning(
-                f"Validator {hotkey} of this home has sent some of the same text, which this one will send "
-                "again. A server that kept it would win. Give each validator text of its own."
             )
 
 

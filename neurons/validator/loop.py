@@ -12,8 +12,8 @@ from neurons.node.heartbeat import Heartbeat, attempt
 from neurons.report.folder import REPORT_FILE, state_folder
 from neurons.report.report import Report
 from neurons.report.summary import encode, summarise
-from neurons.sampling.domains import DomainSampler
-from neurons.sampling.sampler import Finished
+from neurons.sampling.sampler import Sampler
+from neurons.sampling.supply import Finished
 from neurons.scoring.examiner import Examiner
 from neurons.scoring.outcome import Outcome
 from neurons.validator import scoreboard
@@ -37,7 +37,7 @@ class Validator:
         settings: ValidatorSettings,
         heartbeat: Heartbeat,
         board: scoreboard.Scoreboard,
-        corpus: DomainSampler,
+        corpus: Sampler,
         examiner: Examiner,
         metrics: ValidatorMetrics,
         viewers: Sequence[Callable[[Report], None]] = (),

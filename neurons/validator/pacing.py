@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from neurons.config.validator import FIRST_STEPS, SELDOM, ValidatorSettings
-from neurons.sampling.domains import Supply
-from neurons.sampling.rows import TOKEN_BYTES, RowRequest
+from neurons.sampling.rows import RowRequest
+from neurons.sampling.sampler import Stock
 from utils.log import duration, many
 
 DAY_SECONDS = 86_400
 
 
-def text_forecast(settings: ValidatorSettings, supplies: Mapping[str, Supply], servers: int) -> str:
+def text_forecast(settings: ValidatorSettings, supplies: Mapping[str, Stock], servers: int) -> str:
     """In words. The smallest domain ends first, since rows are dealt evenly."""
     peers = min(servers, settings.nucleus.topk) or settings.nucleus.topk
     name = min(supplies, key=supplies.__getitem__)
@@ -28,8 +28,7 @@ def text_forecast(settings: ValidatorSettings, supplies: Mapping[str, Supply], s
 def _steps(settings: ValidatorSettings, size: int, peers: int) -> int:
     request = RowRequest.for_step(settings, peers)
     stream = request.span_rows * request.passage_bytes
-    forward = request.token_rows * max(request.passage_bytes, request.row_tokens * TOKEN_BYTES)
-    every = stream + forward
+    forward, every = request.size - stream, request.size
     if settings.neuron.asks_every_step or size < FIRST_STEPS * every:
         return size // every
     ranking = stream if settings.neuron.ranking_synapse == "stream" else forward
@@ -39,12 +38,12 @@ def _steps(settings: ValidatorSettings, size: int, peers: int) -> int:
 class Pacer:
     """Spreads the unsent text over some days, which start again whenever it grows."""
 
-    def __init__(self, days: float | None, supplies: Mapping[str, Supply]) -> None:
+    def __init__(self, days: float | None, supplies: Mapping[str, Stock]) -> None:
         self._seconds = (days or 0) * DAY_SECONDS
         self._supplies = supplies
         self._ends: dict[str, float] = {}
 
-    def step_seconds(self, supplies: Mapping[str, Supply], began: float) -> float:
+    def step_seconds(self, supplies: Mapping[str, Stock], began: float) -> float:
         """The least time for a step that began then: its share of the text, as a share of the time left."""
         least = 0.0
         for name, now in supplies.items():

@@ -71,9 +71,9 @@ class Duel:
         for name, rows in score.domains.items():
             self.sums[name].add(difference[rows], score.sizes[rows])
         gap = self.trusted_gap
-        if gap and -gap.value - gap.width > margin:
+        if gap and gap.high < -margin:
             self.ending = "lead"
-        elif gap and -gap.value + gap.width < margin:
+        elif gap and gap.low > -margin:
             self.ending = "no lead"
         elif self.rows >= MOST_ROWS:
             self.ending = "limit"

@@ -32,7 +32,6 @@ class _Seat:
     caller: str
     stake: float
     tenure: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
-    left: asyncio.Event = field(default_factory=asyncio.Event)
 
     def turn_out(self) -> None:
         if not self.tenure.expired():
@@ -51,7 +50,7 @@ class Admission:
         self.generations: list[_Seat] = []
 
     @contextlib.asynccontextmanager
-    async def admit(self, caller: str, method: str, *, stream: bool = False) -> AsyncIterator[float]:
+    async def admit(self, caller: str, method: str) -> AsyncIterator[float]:
         """Hold a seat and yield the caller's stake, or raise QueryError at once.
 
         When every seat is taken, a caller with more stake turns out the one with least.
@@ -60,7 +59,7 @@ class Admission:
         self._check_caller(caller, stake)
         if method in ("Generate", "Tokenize"):  # apart, so that they never take a validator's seat
             seats, limit, name = self.generations, self.policy.max_generations, "generations"
-        elif stream:
+        elif method == "TextCausalLMStream":
             seats, limit, name = self.streams, self.policy.max_streams, "open streams"
         else:
             seats, limit, name = self.queue, self.policy.max_queue, "queued requests"
@@ -83,17 +82,8 @@ class Admission:
                 raise
             raise QueryError(FailureKind.BUSY, "a caller with more stake took the place") from None
         finally:
-            seat.left.set()
             if seat in seats:
                 seats.remove(seat)
-
-    async def turn_out_streams(self, stake: float) -> bool:
-        """End every stream that has less than `stake`, and wait until they have gone. False if none has."""
-        weaker = [seat for seat in self.streams if seat.stake < stake]
-        for seat in weaker:
-            seat.turn_out()
-        await asyncio.gather(*(seat.left.wait() for seat in weaker))
-        return bool(weaker)
 
     async def hold_refusal(self, caller: str | None) -> None:
         """In a flood, make a stranger wait for its refusal, or its retries would take the model's cores."""

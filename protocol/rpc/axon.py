@@ -5,7 +5,7 @@ import contextlib
 import errno
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -60,6 +60,7 @@ class Service(Protocol):
     def vocabulary(self) -> Vocabulary: ...
     async def forward(self, query: Query, stake: float) -> Reply: ...
     def stream(self, contexts: Sequence[str], stake: float) -> Predictor: ...
+    def signer(self) -> "ReceiptSigner": ...
 
 
 class NamedTokens(NamedTuple):
@@ -72,7 +73,7 @@ class NamedTokens(NamedTuple):
     keep: NDArray[np.bool_]
 
 
-class Witness(Protocol):
+class ReceiptSigner(Protocol):
     """A server's own account of one ComparisonStream."""
 
     def note(self, step: NamedTokens) -> None: ...
@@ -93,6 +94,7 @@ class Generator(Protocol):
 class _Call:
     names: list[str]  # what to count it under
     caller: str | None = None  # once its signature has been checked
+    stake: float = 0
 
 
 class Axon:
@@ -104,13 +106,11 @@ class Axon:
         admission: Admission | None = None,
         credentials: Credentials | None = None,
         observe: Observer = lambda *_: None,
-        witness: Callable[[], Witness] | None = None,
         generator: Generator | None = None,
     ) -> None:
-        """Without a `witness` it signs no receipts, and without a `generator` it generates no text."""
+        """Without a `generator` it generates no text."""
         self._generator = generator
         self._hotkey = hotkey
-        self._witness = witness
         self._series = SeriesBook()
         self._service = service
         self._gate = RequestVerifier(hotkey, network)
@@ -124,15 +124,14 @@ class Axon:
         # Handlers take bytes: a transcript covers them as sent, and a parse error gets our own status.
         handlers: dict[str, Any] = {
             "Hello": grpc.unary_unary_rpc_method_handler(self._hello),
-            "Forward": grpc.unary_unary_rpc_method_handler(self._forward),
-            "Declare": grpc.unary_unary_rpc_method_handler(self._declare),
+            "Forward": self._unary("Forward", self._forward),
+            "Declare": self._unary("Declare", self._declare),
             "TextCausalLMStream": grpc.stream_stream_rpc_method_handler(self._stream),
+            "ComparisonStream": grpc.stream_stream_rpc_method_handler(self._comparison_stream),
         }
-        if witness:
-            handlers["ComparisonStream"] = grpc.stream_stream_rpc_method_handler(self._comparison_stream)
         if generator:
             handlers["Generate"] = grpc.unary_stream_rpc_method_handler(self._generate)
-            handlers["Tokenize"] = grpc.unary_unary_rpc_method_handler(self._tokenize)
+            handlers["Tokenize"] = self._unary("Tokenize", self._tokenize)
         self._calls = list(handlers)
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
         self._health = health.aio.HealthServicer()
@@ -195,40 +194,49 @@ class Axon:
             exchange = self._gate.exchange(request.sender, request.nonce)
             return exchange.seal("hello reply", greeting.SerializeToString()).SerializeToString()
 
-    async def _forward(self, data: bytes, context: Context) -> bytes:
-        async with self._answering(context, "Forward") as call:
-            exchange, body = self._gate.open("forward request", codec.parse(wire.Signed, data, REQUEST))
-            call.caller = exchange.peer
-            async with self._admission.admit(exchange.peer, "Forward") as stake:
-                query = codec.decode_query(body)
-                call.names = query.synapses
-                body = codec.encode_reply(await self._service.forward(query, stake))
-            return exchange.seal("forward reply", body).SerializeToString()
+    @contextlib.asynccontextmanager
+    async def _admitted(
+        self, call: _Call, method: str, purpose: str, envelope: wire.Signed
+    ) -> AsyncIterator[tuple[Exchange, bytes]]:
+        """The body of a request that is rightly signed, while its caller holds a seat."""
+        exchange, body = self._gate.open(purpose, envelope)
+        call.caller = exchange.peer
+        async with self._admission.admit(exchange.peer, method) as call.stake:
+            yield exchange, body
 
-    async def _declare(self, data: bytes, context: Context) -> bytes:
-        async with self._answering(context, "Declare") as call:
-            exchange, _ = self._gate.open("declare request", codec.parse(wire.Signed, data, REQUEST))
-            call.caller = exchange.peer
-            async with self._admission.admit(exchange.peer, "Declare"):
-                body = await asyncio.to_thread(codec.encode_vocabulary, self._service.vocabulary)
-            return exchange.seal("declare reply", body).SerializeToString()
+    def _unary(self, method: str, answer: Callable[[bytes, _Call], Awaitable[bytes]]) -> Any:
+        """gRPC's handler around one that takes a request's body and gives the reply's."""
 
-    async def _tokenize(self, data: bytes, context: Context) -> bytes:
+        async def handle(data: bytes, context: Context) -> bytes:
+            async with self._answering(context, method) as call:
+                envelope = codec.parse(wire.Signed, data, REQUEST)
+                async with self._admitted(call, method, f"{method.lower()} request", envelope) as (
+                    exchange,
+                    body,
+                ):
+                    reply = await answer(body, call)
+                return exchange.seal(f"{method.lower()} reply", reply).SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    async def _forward(self, body: bytes, call: _Call) -> bytes:
+        query = codec.decode_query(body)
+        call.names = query.synapses
+        return codec.encode_reply(await self._service.forward(query, call.stake))
+
+    async def _declare(self, body: bytes, call: _Call) -> bytes:
+        return await asyncio.to_thread(codec.encode_vocabulary, self._service.vocabulary)
+
+    async def _tokenize(self, body: bytes, call: _Call) -> bytes:
         assert self._generator
-        async with self._answering(context, "Tokenize") as call:
-            exchange, body = self._gate.open("tokenize request", codec.parse(wire.Signed, data, REQUEST))
-            call.caller = exchange.peer
-            async with self._admission.admit(exchange.peer, "Tokenize"):
-                prompt, bos = generation_codec.decode_tokenize(body)
-                body = generation_codec.encode_tokenized(await self._generator.tokenize(prompt, bos=bos))
-            return exchange.seal("tokenize reply", body).SerializeToString()
+        prompt, bos = generation_codec.decode_tokenize(body)
+        return generation_codec.encode_tokenized(await self._generator.tokenize(prompt, bos=bos))
 
     async def _generate(self, data: bytes, context: Context) -> None:
         assert self._generator
         async with self._answering(context, "Generate") as call:
-            exchange, body = self._gate.open("generate request", codec.parse(wire.Signed, data, REQUEST))
-            call.caller = exchange.peer
-            async with self._admission.admit(exchange.peer, "Generate"):
+            envelope = codec.parse(wire.Signed, data, REQUEST)
+            async with self._admitted(call, "Generate", "generate request", envelope) as (exchange, body):
                 request = generation_codec.decode_request(body)
                 unfinished, numbers = len(request.prompts), itertools.count()
                 with self._generator.generate(request) as pieces:
@@ -246,14 +254,13 @@ class Axon:
             await self._converse(talk, exchange, booking)
 
     async def _comparison_stream(self, _: object, context: Context) -> None:
-        assert self._witness
         async with self._opened(context, "comparison open") as (talk, exchange, body, booking):
             digest, ticket = decode_ticket(body)
             self._require_vocabulary(digest)
-            series, witness = self._series.spend(exchange.peer, ticket), self._witness()
-            contexts = await self._converse(talk, exchange, booking, witness)
+            series, signer = self._series.spend(exchange.peer, ticket), self._service.signer()
+            contexts = await self._converse(talk, exchange, booking, signer)
             claim = decode_claim((await talk.hear("claim")).claim)
-            await witness.confirm(contexts, claim)
+            await signer.confirm(contexts, claim)
             statement = Statement(
                 referee=exchange.peer,
                 server=self._hotkey.address,
@@ -273,10 +280,9 @@ class Axon:
         """An admitted stream, with the body of its opening. A busy server says so now, before any text."""
         async with self._answering(context, "TextCausalLMStream") as call:
             talk = _StreamChannel(context, self._admission.policy.stream_idle_seconds)
-            exchange, body = self._gate.open(purpose, (await talk.hear("open")).open)
-            call.caller = exchange.peer
-            async with self._admission.admit(exchange.peer, "TextCausalLMStream", stream=True) as stake:
-                with self._admission.workload.book(exchange.peer, stake, context.time_remaining()) as booking:
+            opening, workload = (await talk.hear("open")).open, self._admission.workload
+            async with self._admitted(call, "TextCausalLMStream", purpose, opening) as (exchange, body):
+                with workload.book(exchange.peer, call.stake, context.time_remaining()) as booking:
                     yield talk, exchange, body, booking
 
     def _require_vocabulary(self, digest: bytes) -> None:
@@ -284,44 +290,31 @@ class Axon:
             raise QueryError(REQUEST, "the server's vocabulary is not the one that the caller expects")
 
     async def _converse(
-        self, talk: "_StreamChannel", exchange: Exchange, booking: Booking, witness: Witness | None = None
+        self,
+        talk: "_StreamChannel",
+        exchange: Exchange,
+        booking: Booking,
+        signer: ReceiptSigner | None = None,
     ) -> list[str]:
         """A stream from its acceptance to its seal. Gives its contexts."""
         await talk.say(wire.Turn(accept=exchange.seal("stream accept", b"")))
         contexts = codec.decode_contexts((await talk.hear("contexts")).contexts)
-        async with self._started(contexts, booking) as (predictor, first):
-            await self._predict(talk, booking, predictor, first, len(contexts), witness)
+        with contextlib.closing(self._service.stream(contexts, booking.stake)) as predictor:
+            await self._predict(talk, booking, predictor, len(contexts), signer)
         await talk.say(wire.Turn(seal=exchange.seal("stream seal", talk.transcript.digest)))
         return contexts
-
-    @contextlib.asynccontextmanager
-    async def _started(
-        self, contexts: list[str], booking: Booking
-    ) -> AsyncIterator[tuple[Predictor, NDArray[np.float16]]]:
-        """A predictor and its first prediction. Short of cache, streams with less stake give way."""
-        stake = booking.stake
-        while True:
-            with contextlib.closing(self._service.stream(contexts, stake)) as predictor:
-                try:
-                    with self._admission.workload.working(booking):
-                        first = await predictor.start()
-                except QueryError as error:
-                    if error.kind is FailureKind.BUSY and await self._admission.turn_out_streams(stake):
-                        continue
-                    raise
-                yield predictor, first
-                return
 
     async def _predict(
         self,
         talk: "_StreamChannel",
         booking: Booking,
         predictor: Predictor,
-        over_buckets: NDArray[np.float16],
         rows: int,
-        witness: Witness | None,
+        signer: ReceiptSigner | None,
     ) -> None:
         vocabulary = self._service.vocabulary
+        with self._admission.workload.working(booking):
+            over_buckets = await predictor.start()
         for _ in range(MAX_STREAM_TOKENS):
             await talk.commit(over_buckets)
             buckets = _ids((await talk.hear("buckets")).buckets, rows, "bucket", vocabulary.buckets)
@@ -330,8 +323,8 @@ class Axon:
             named = (await talk.hear("tokens")).tokens
             tokens = _ids(named.ids, rows, "token id", len(vocabulary.tokens))
             keep = codec.unpack(named.keep, "u1", (rows,), "keep", REQUEST) != 0
-            if witness:
-                witness.note(NamedTokens(over_buckets, buckets, over_places, tokens, keep))
+            if signer:
+                signer.note(NamedTokens(over_buckets, buckets, over_places, tokens, keep))
             if not (rows := int(keep.sum())):
                 return
             with self._admission.workload.working(booking):

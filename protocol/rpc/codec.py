@@ -140,6 +140,7 @@ def encode_vocabulary(vocabulary: Vocabulary) -> bytes:
         lengths=pack([len(token) for token in vocabulary.tokens], "<u4"),
         tokens=b"".join(vocabulary.tokens),
         tokenizer_json=vocabulary.tokenizer_json,
+        undeclared_cut=vocabulary.undeclared_cut,
     ).SerializeToString()
 
 
@@ -147,7 +148,9 @@ def decode_vocabulary(data: bytes) -> Vocabulary:
     require_within("bytes in the vocabulary", len(data), 0, MAX_VOCABULARY_BYTES, REPLY)
     message = parse(wire.Vocabulary, data, REPLY)
     tokens = _split(message.lengths, message.tokens, "token", MAX_VOCAB_SIZE, MAX_TOKEN_BYTES, REPLY)
-    return Vocabulary(tuple(tokens), message.tokenizer_json)
+    return Vocabulary(
+        tuple(tokens), message.tokenizer_json, message.undeclared_cut and not message.tokenizer_json
+    )
 
 
 def encode_contexts(contexts: Sequence[str]) -> wire.Contexts:

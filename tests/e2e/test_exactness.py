@@ -12,8 +12,9 @@ from neurons.commands.core_validator import CoreValidator
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
 from neurons.sampling.rows import Row
-from neurons.sampling.sampler import TextSampler
-from neurons.scoring.examiner import Challenge, Examiner, draw_challenges
+from neurons.sampling.sampler import Sampler
+from neurons.scoring.examiner import Challenge, Examiner, deal_challenges
+from neurons.scoring.outcome import Synapses
 from neurons.scoring.reference import Reference
 from protocol import Dendrite, Query
 from tests import tiny
@@ -36,7 +37,7 @@ AWKWARD = [
 @contextlib.asynccontextmanager
 async def examining(name):
     """Yields a function that puts a challenge to a server of this model, and the server's endpoint."""
-    examiner = Examiner(Dendrite(timeout=300), Reference(Honest()), 300)
+    examiner = Examiner(Dendrite(timeout=300), Reference(Honest().costs), 300)
     with model_service(load_model(str(name), Compute(precision="float32"))) as service:
         async with serving(service) as server:
             yield functools.partial(examiner.examine, server.endpoint), server.endpoint
@@ -46,8 +47,8 @@ async def examining(name):
 async def draw(folder, text, *flags):
     (folder / text).write_text(TEXTS[text])
     settings = CoreValidator.parse([f"--dataset.path={folder / text}", "--dataset.seed=1", *flags])
-    with contextlib.closing(TextSampler(settings.dataset, folder / f"{text}.state", reuse=True)) as supply:
-        return (await draw_challenges(supply, settings, 1))[0]
+    with Sampler(settings.dataset, spends=False, reuse=True) as supply:
+        return (await deal_challenges(supply, settings, [Synapses(True, True)]))[0]
 
 
 def stream_of(rows):

@@ -20,7 +20,7 @@ from neurons.report import summary
 from neurons.report.folder import read_report
 from neurons.report.history import History
 from neurons.sampling.rows import RowRequest
-from neurons.sampling.sampler import OutOfText, TextSampler
+from neurons.sampling.sampler import Sampler
 from neurons.validator import scoreboard
 from protocol import Hotkey
 from protocol.formats import Format, NewerFormat
@@ -177,19 +177,18 @@ def test_the_history_gives_every_point(folder):
         assert [curves.peers[hotkey][name][curves.steps.index(step)] for name in ("bpb", "weight")] == figures
 
 
-def test_text_that_the_release_sent_is_not_sent_again(folder, tmp_path):
-    def unsent(state):
-        settings, rows = ValidatorDataset(path=["text.txt"]), []
-        with (
-            contextlib.closing(TextSampler(settings, state, reuse=False)) as sampler,
-            contextlib.suppress(OutOfText),
-        ):
-            while True:
-                rows += sampler.draw(RowRequest(0, 0, 1, 48, 48)).rows
-        return sum(len(row.context + row.span) for row in rows)
+def unsent(text, **options):
+    """The bytes that a sender of this home can still have of it."""
+    with Sampler(ValidatorDataset(path=[text]), reuse=False, **options) as sampler:
+        return sum(row.size for row in sampler.domains[""].pool(RowRequest(0, 0, 10_000, 48, 48)))
 
+
+def test_text_that_the_release_sent_is_not_sent_again(folder):
     [(sent,)] = query(folder / "supply.sqlite", "SELECT sum(last - first) FROM sent")
-    assert unsent(tmp_path / "fresh") - unsent(folder) >= sent > 3_000
+    place = query(folder / "supply.sqlite", "SELECT * FROM state")
+    assert unsent("text.txt", spends=False) - unsent("text.txt") >= 0.97 * sent > 3_000
+    assert query(folder / "place.sqlite", "SELECT * FROM state") == place
+    assert unsent("text.txt", spends=False) - unsent("text.txt", folder=folder) >= sent
 
 
 def test_a_prepared_corpus_gives_its_text():

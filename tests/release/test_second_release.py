@@ -1,17 +1,24 @@
 """What the second release stored opens whole. `format-2` holds files that its own commands wrote."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 from pathlib import Path
 
 import pytest
 
 from neurons.cli import main
 from neurons.compare import Unsound, verify
+from neurons.compare.verification import find_rows
+from neurons.config.dataset import ValidatorDataset
 from neurons.model.transformers.tuning_cache import read_tuning
 from neurons.report.folder import read_report
+from neurons.sampling.rows import RowRequest
+from neurons.sampling.sampler import Sampler
 from neurons.validator import scoreboard
-from tests.release.test_first_release import holds, raw
+from protocol.errors import InputError
+from tests.release.test_first_release import holds, query, raw, unsent
 
 FILES = Path(__file__).with_name("format-2")
 
@@ -78,3 +85,31 @@ def test_an_unsigned_server_of_a_stored_result_is_still_named_as_such(capsys):
     assert verify("unsigned-result.json").entrants[2].bpb == pytest.approx(8)
     main(["logitnet", "verify", "unsigned-result.json"])
     assert "Unsigned, and so on the referee's word alone: old." in capsys.readouterr().out
+
+
+def test_the_records_of_a_validator_and_of_compare_are_merged_and_no_row_comes_again(home):
+    earlier = [query(path, "SELECT * FROM sent") for path in home.rglob("supply.sqlite")]
+    spans = find_rows(
+        [row for each in verify("result.json").challenges for row in each.rows],
+        Path("other.txt").read_text().split("\n\n"),
+    )
+    with Sampler(ValidatorDataset(path=["other.txt"], split="file"), reuse=False) as sampler:
+        rows = sampler.domains[""].pool(RowRequest(0, 0, 10_000, 200, 200))
+    assert (len(earlier), len(spans), list(home.rglob("supply.sqlite"))) == (2, 64, [])
+    assert set(query(home / "sent.sqlite", "SELECT * FROM sent")) == {*earlier[0], *earlier[1]}
+    assert len(rows) > 20
+    assert not any(span.decode() in row.context + row.span for row in rows for _, span in spans.values())
+
+
+def test_text_that_a_validator_had_gone_round_and_forgotten_stays_spent(home):
+    [path] = home.glob("validators/*/supply.sqlite")
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("DELETE FROM sent")
+        database.execute("""UPDATE state SET json = replace(json, '"epoch":1', '"epoch":2')""")
+    assert unsent("text.txt") == 0 < unsent("text.txt", spends=False)
+
+
+def test_a_damaged_record_of_the_release_stops_the_sender(home):
+    (home / "comparisons/supply.sqlite").write_text("garbage" * 999)
+    with pytest.raises(InputError, match=r"comparisons/supply\.sqlite, is damaged"):
+        unsent("text.txt")

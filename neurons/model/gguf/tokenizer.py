@@ -15,7 +15,7 @@ from neurons.model.gguf.tokenizer_json import PROBES, closest_tokenizer
 from neurons.model.tokenizer import Tokenizer
 from neurons.model.transformers.tokenizer import HubTokenizer
 from protocol.errors import InputError
-from protocol.synapse import MAX_TOKEN_BYTES, MAX_VOCAB_SIZE, MAX_VOCABULARY_BYTES, Vocabulary
+from protocol.synapse import MAX_TOKEN_BYTES, MAX_VOCAB_SIZE
 from protocol.vocab.segment import SPACE_MARK
 from protocol.vocab.spelling import find_spelling
 
@@ -39,11 +39,8 @@ class GgufTokenizer(Tokenizer):
         self._template = llama_cpp.llama_model_chat_template(model.pointer, None)
         self.has_chat_template = bool(self._template and self._converted)
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        described = self._converted.to_str().encode() if self._converted else b""
-        fits = len(described) + sum(len(data) + 4 for data in self.tokens) <= MAX_VOCABULARY_BYTES
-        return Vocabulary(self.tokens, described if fits else b"")
+    def describe(self) -> bytes:
+        return self._converted.to_str().encode() if self._converted else b""
 
     def encode(self, text: str) -> list[int]:
         """By the declared tokenizer, so that a context is cut as its span will be."""

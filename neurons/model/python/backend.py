@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from neurons.model.backend import IMPOSSIBLE, Backend, Consumer, Decoder, Places, Window
 from neurons.model.python.errors import describe
+from neurons.model.python.siblings import use_siblings
 from neurons.model.tokenizer import Tokenizer
 from protocol.errors import FailureKind, InputError, QueryError
 from protocol.synapse import MAX_ROW_TOKENS
@@ -27,7 +29,8 @@ class PythonBackend(Backend):
     device = torch.device("cpu")
     precision = "the predictor's own"
 
-    def __init__(self, name: str, predictor: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, name: str, folder: Path, predictor: Any, tokenizer: Tokenizer) -> None:
+        self._folder = folder
         self._name, self._predictor, self.tokenizer = name, predictor, tokenizer
         self.known_ids = len(tokenizer.tokens)
         if not callable(getattr(predictor, "predict", None)):
@@ -60,7 +63,7 @@ class PythonBackend(Backend):
         return once(lambda: self._decoder(rows))
 
     def _decoder(self, rows: Sequence[Sequence[int]]) -> Decoder:
-        return PredictorDecoder(self._name, self._predictor, self.known_ids, rows)
+        return PredictorDecoder(self._name, self._folder, self._predictor, self.known_ids, rows)
 
     def _walk(self, windows: list[Window]) -> Iterator[tuple[Places, Tensor]]:
         """Feed windows a token at a time, so that the predictor never sees the token that it is asked for."""
@@ -81,8 +84,10 @@ class PredictorDecoder:
 
     resumes = True
 
-    def __init__(self, name: str, predictor: Any, size: int, rows: Sequence[Sequence[int]]) -> None:
-        self._name, self._predictor, self._size = name, predictor, size
+    def __init__(
+        self, name: str, folder: Path, predictor: Any, size: int, rows: Sequence[Sequence[int]]
+    ) -> None:
+        self._name, self._folder, self._predictor, self._size = name, folder, predictor, size
         self._rows = [list(map(int, row)) for row in rows]
         with self._guarded():
             self._cache = predictor.prefill(self._copies()) if hasattr(predictor, "prefill") else None
@@ -122,6 +127,7 @@ class PredictorDecoder:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """The caller learns the kind of error. Its message may hold secrets, and goes to the log alone."""
+        use_siblings(self._folder)
         try:
             yield
         except (Exception, SystemExit) as error:  # the user's code may raise anything

@@ -11,6 +11,7 @@ from types import ModuleType
 from neurons.model.names import split_class
 from neurons.model.python.backend import PythonBackend
 from neurons.model.python.errors import describe
+from neurons.model.python.siblings import use_siblings
 from neurons.model.python.tokenizer import PredictorTokenizer
 from protocol.errors import InputError
 from protocol.storage import user_path
@@ -31,7 +32,7 @@ def load_predictor(name: str) -> PythonBackend:
             if not hasattr(module, class_name):
                 raise InputError(f"{file} has no class {class_name}.{_classes(module)}")
             predictor = getattr(module, class_name)()
-            return PythonBackend(name, predictor, PredictorTokenizer(name, predictor))
+            return PythonBackend(name, path.parent, predictor, PredictorTokenizer(name, predictor))
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # the user's code may raise anything
@@ -40,12 +41,11 @@ def load_predictor(name: str) -> PythonBackend:
 
 def _import(path: Path) -> ModuleType:
     """Under a name of its own, with the files beside it there to be imported."""
+    use_siblings(path.parent)
     spec = importlib.util.spec_from_file_location(f"predictor_{zlib.crc32(bytes(path)):08x}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     vars(module)["print"] = functools.partial(print, file=sys.stderr)  # in `predict` too, on any thread
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # last, so that no file there hides a library
     spec.loader.exec_module(module)
     return module
 

@@ -1,13 +1,12 @@
 """The vocabulary that a predictor declares."""
 
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from neurons.model.failures import explained
 from neurons.model.tokenizer import Tokenizer
 from protocol.errors import InputError
-from protocol.synapse import MAX_TOKEN_BYTES, MAX_VOCAB_SIZE, MAX_VOCABULARY_BYTES, Vocabulary
+from protocol.synapse import MAX_TOKEN_BYTES, MAX_VOCAB_SIZE, MAX_VOCABULARY_BYTES
 from protocol.vocab.hints import open_tokenizer
 from protocol.vocab.spelling import Spelling
 
@@ -18,7 +17,7 @@ class PredictorTokenizer(Tokenizer):
     """Cuts text by the predictor's `tokenizer_json`, or else by longest match."""
 
     spelling = Spelling("the predictor's own", str.encode)
-    kind = spelling.name
+    kind, has_own_cut = spelling.name, False
 
     def __init__(self, name: str, predictor: Any) -> None:
         self._name = name
@@ -40,9 +39,8 @@ class PredictorTokenizer(Tokenizer):
             if not fits or not self.spells(self.encode(_PROBE), _PROBE):
                 raise InputError(f"`tokenizer_json` of {name} does not number its tokens as `tokens` does.")
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokens, self._described)
+    def describe(self) -> bytes:
+        return self._described
 
     def encode(self, text: str) -> list[int]:
         if self._own:

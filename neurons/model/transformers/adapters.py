@@ -12,6 +12,8 @@ from neurons.model.transformers.location import ADAPTER_CONFIG, WEIGHTS, Locatio
 from protocol.errors import InputError
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# These take part of the base's weights into the adapter, by chance or by data that is not saved.
+UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga")
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -33,6 +35,11 @@ class Adapter:
             base, revision = stated.get("base_model_name_or_path"), stated.get("revision")
         if stated.get("task_type") not in (None, "CAUSAL_LM"):
             raise InputError(f"{self.name} is an adapter for {stated['task_type']}, not for CAUSAL_LM.")
+        if str(start := stated.get("init_lora_weights")).startswith(UNREPEATABLE_STARTS):
+            raise InputError(
+                f"{self.name} was begun with {start}, which changed its base in a way that its files cannot "
+                "restore. Save it merged, or with peft's path_initial_model_for_weight_conversion."
+            )
         self.base: str | None = (
             f"{base}@{revision}" if base and revision and not Path(base).is_dir() else base
         )

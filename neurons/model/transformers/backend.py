@@ -1,6 +1,5 @@
 """The back end for transformers models."""
 
-import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,7 +33,7 @@ class TransformersBackend(Backend):
         self.runner, self.tokenizer, self.tuning = runner, tokenizer, tuning
         self.window, self.known_ids, self.device = runner.window, runner.known_ids, runner.device
         self.cache_bytes_per_token, self.precision_loss = runner.cache_bytes_per_token, tuning.loss
-        self.state_bytes_per_row = runner.state_bytes_per_row
+        self.state_bytes_per_row, self.switch = runner.state_bytes_per_row, runner.switch
         ends = getattr(getattr(runner.model, "generation_config", None), "eos_token_id", None)
         tokenizer.ends = frozenset([ends] if isinstance(ends, int) else ends or ())
         dtype = str(runner.model.dtype).removeprefix("torch.")
@@ -56,18 +55,6 @@ class TransformersBackend(Backend):
 
     def predict_windows(self, windows: list[Window], use: Consumer) -> Job[None]:
         return self.within_memory(lambda: self._predict(windows, use))
-
-    def roughly(self, job: Job[None]) -> Job[None]:
-        focus = self.runner.focus
-        with contextlib.closing(job):
-            try:
-                focus.rough = True
-                for _ in job:
-                    focus.rough = False  # other jobs run between its slices
-                    yield
-                    focus.rough = True
-            finally:
-                focus.rough = False
 
     def prefill(self, rows: Sequence[Sequence[int]], capacity: int) -> Job[Decoder]:
         if self._fused:

@@ -13,8 +13,9 @@ from loguru import logger
 from neurons.config.common import Compute
 from neurons.model.failures import explained, first_line
 from neurons.model.hub import gguf_advice
+from neurons.model.names import local_path
 from neurons.model.transformers.adapters import TOKENIZER_FILES, Adapter
-from neurons.model.transformers.location import CONFIG, WEIGHTS, Location, locate
+from neurons.model.transformers.location import ADAPTER_CONFIG, CONFIG, WEIGHTS, Location, locate
 from neurons.model.transformers.tokenizer import HubTokenizer
 from protocol.errors import InputError
 
@@ -27,10 +28,14 @@ class Checkpoint:
     def __init__(self, name: str, compute: Compute) -> None:
         self.name = name  # as typed
         self._trusted, self._bos = compute.trust_remote_code, compute.bos
-        self._base = locate(name)
+        path = local_path(name)
+        # A folder that holds both a model and an adapter is named by the configuration that is meant.
+        self._meant = path.name if path and path.name in (CONFIG, ADAPTER_CONFIG) else None
+        self._base = Location(name, path.parent) if path and self._meant else locate(name)
         self.commit = self._base.commit
         self.adapters: list[Adapter] = []  # in the order in which they are merged
-        self._find_base(compute.base_model)
+        if self._meant != CONFIG:
+            self._find_base(compute.base_model)
 
     @property
     def base(self) -> str | None:
@@ -54,9 +59,9 @@ class Checkpoint:
             options["dtype"] = torch.float32  # half precision would round a small update away
         with ExitStack() as stack:
             base = self._base
-            if self.adapters and self.adapters[0].folder.place == base.place:
+            if isinstance(base.place, Path) and (beside := base.on_disk(ADAPTER_CONFIG)):
                 # Or transformers would attach the adapter itself, unmerged and unchecked.
-                base = stack.enter_context(base.without(self.adapters[0].config_file))
+                base = stack.enter_context(base.without(beside))
             else:
                 _warn_of_unread_files(base)
             model = _read_weights(base, self._trusted, **options)
@@ -72,11 +77,12 @@ class Checkpoint:
                 raise InputError(f"the adapter {adapter.name} is its own base. Give --neuron.base_model.")
             self.adapters.insert(0, adapter)
             if not named and not self._base.commit and self._base.on_disk(*WEIGHTS):
-                logger.warning(
-                    f"{adapter.name} holds both a model and an adapter, which is applied to it. "
-                    f"If it is merged in already, delete {adapter.config_file.name}."
+                if self._meant and len(self.adapters) == 1:
+                    return
+                raise InputError(
+                    f"{adapter.name} holds both a model and an adapter. If that is merged in already, name "
+                    f"{Path(adapter.name, CONFIG)}; to apply it to the model, name {adapter.config_file}."
                 )
-                return
             base, named = named or adapter.base, None
             if not base:
                 raise InputError(f"the adapter {adapter.name} names no base. Give --neuron.base_model.")

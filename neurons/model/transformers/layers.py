@@ -63,16 +63,14 @@ class Layer:
 
 
 class FastLinear(nn.Module):
-    def __init__(self, layer: Layer, multiply: Multiply, rough: Multiply, focus: Focus, trim: bool) -> None:
+    def __init__(self, layer: Layer, multiply: Multiply, focus: Focus, trim: bool) -> None:
         super().__init__()
-        self.multiply, self.rough = multiply, rough
-        self.outputs = len(layer.weight)
+        self.multiply, self.outputs = multiply, len(layer.weight)
         self.focus, self.trim = focus, trim
         self.weight = torch.empty(0, device=layer.weight.device)  # some models ask for its dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        focus = self.focus
-        multiply = self.rough if focus.rough else self.multiply
+        focus, multiply = self.focus, self.multiply
         if not self.trim or x.shape[:-1] != focus.shape or focus.keep >= x.shape[1]:
             return multiply(x)
         result = x.new_full((*focus.shape, self.outputs), focus.filler)
@@ -111,12 +109,10 @@ def try_kernels(
 ) -> None:
     """Give each layer an imitation of the kernel of its role."""
     for layer in layers:
-        _put(runner, layer, layer.imitate(kernels.get(layer.role, PLAIN)), None, trim)
+        _put(runner, layer, layer.imitate(kernels.get(layer.role, PLAIN)), trim)
 
 
-def pack_kernels(
-    runner: ModelRunner, kernels: Mapping[str, Kernel], rough: Mapping[str, Kernel], *, trim: bool
-) -> None:
+def pack_kernels(runner: ModelRunner, kernels: Mapping[str, Kernel], *, trim: bool) -> None:
     """Give each layer the kernel of its role for good, and release its loaded weights.
 
     With `trim`, the last layers skip the columns that nobody reads.
@@ -132,10 +128,9 @@ def pack_kernels(
         layer = waiting.pop()
         kernel = kernels.get(layer.role, PLAIN)
         if kernel is PLAIN and layer.weight.dtype != PLAIN.weights:  # widening them would double their memory
-            _put(runner, layer, layer.imitate(PLAIN), None, trim)
+            _put(runner, layer, layer.imitate(PLAIN), trim)
             return
-        faster = layer.prepare(rough[layer.role]) if layer.role in rough else None
-        _put(runner, layer, layer.prepare(kernel), faster, trim)
+        _put(runner, layer, layer.prepare(kernel), trim)
         copied = kernel.packs or kernel.weights != layer.weight.dtype
         if copied and users[layer.weight.data_ptr()] == 1:
             give_back(layer.weight)
@@ -146,9 +141,9 @@ def pack_kernels(
         list(pool.map(pack_next, range(len(waiting))))
 
 
-def _put(runner: ModelRunner, layer: Layer, multiply: Multiply, rough: Multiply | None, trim: bool) -> None:
+def _put(runner: ModelRunner, layer: Layer, multiply: Multiply, trim: bool) -> None:
     trim = trim and layer.name in runner.after_attention
-    module = FastLinear(layer, multiply, rough or multiply, runner.focus, trim)
+    module = FastLinear(layer, multiply, runner.focus, trim)
     if layer.name == HEAD:
         runner.head = module
     else:

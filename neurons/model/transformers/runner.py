@@ -56,7 +56,6 @@ class Focus(threading.local):
 
     shape: tuple[int, ...] = ()
     keep: int = 0
-    rough: bool = False  # whether speed matters more than the last digits
     filler: float = 0.0  # what a layer gives for the columns that it skips
 
 

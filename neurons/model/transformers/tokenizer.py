@@ -1,14 +1,13 @@
 """One face for every Hugging Face tokenizer, with a Rust or a Python back end."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import jinja2
 
 from neurons.model.tokenizer import Tokenizer
 from protocol.errors import InputError
-from protocol.synapse import MAX_TOKEN_BYTES, MAX_VOCAB_SIZE, MAX_VOCABULARY_BYTES, Vocabulary
+from protocol.synapse import MAX_TOKEN_BYTES, MAX_VOCAB_SIZE
 from protocol.vocab.hints import reset_training_options
 from protocol.vocab.spelling import SENTENCEPIECE, find_spelling
 
@@ -54,13 +53,9 @@ class HubTokenizer(Tokenizer):
             tokens[token] = b""
         return tuple(data if len(data) <= MAX_TOKEN_BYTES else b"" for data in tokens)
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        if not self.hf.is_fast or self.spelling.ends_words:
-            return Vocabulary(self.tokens)
-        described = self.hf.backend_tokenizer.to_str().encode()
-        fits = len(described) + sum(len(data) + 4 for data in self.tokens) <= MAX_VOCABULARY_BYTES
-        return Vocabulary(self.tokens, described if fits else b"")
+    def describe(self) -> bytes:
+        runs = self.hf.is_fast and not self.spelling.ends_words
+        return self.hf.backend_tokenizer.to_str().encode() if runs else b""
 
     def encode(self, text: str) -> list[int]:
         # A Python back end that is told to split special tokens splits the ordinary added ones too.

@@ -25,7 +25,6 @@ class Tuning:
     trim: bool = False
     loss: float = 0.0  # nats a token on the probe text
     cache: str | None = None  # the dtype of the fused step's cache; None keeps the model's own step
-    rough: dict[str, str] = field(default_factory=dict)  # by role, a faster kernel for `Backend.roughly`
 
     @property
     def precision(self) -> str:
@@ -45,11 +44,7 @@ class Tuning:
             for name, found in roles.items()
         ]
         where += [f"a fused step with a {self.cache} cache"] if self.cache else []
-        rough = " and ".join(sorted(set(self.rough.values())))
-        return (
-            f"{'; '.join(where) or PLAIN.name}, which loses {self.loss:.5f} nats a token on the probe text"
-            + f"; and {rough} for TextCausalLM and TextCausalLMNext" * bool(rough)
-        )
+        return f"{'; '.join(where) or PLAIN.name}, which loses {self.loss:.5f} nats a token on the probe text"
 
 
 def worth_measuring(layers: list[Layer], precision: str) -> bool:
@@ -66,41 +61,29 @@ def choose(runner: ModelRunner, layers: list[Layer], precision: str, probe_ids: 
         if not probe.runs():
             return Tuning()
         trim = probe.trimming_loss() < EXACT_BUDGET
-        # Only a model small enough to be read in float32 has room for wide weights, or for two copies.
+        # Only a model small enough to be read in float32 has room for wide weights.
         small = all(layer.weight.dtype == torch.float32 for layer in layers)
         offered = candidates(runner.device, precision)
-        if precision == "auto" and not small:
-            offered = [kernel for kernel in offered if kernel.weights == torch.float16] or offered
+        if precision == "auto":  # bfloat16's noise alone moves a short text's loss by 0.001 nats a token
+            offered = [kernel for kernel in offered if kernel.arithmetic != torch.bfloat16]
+            offered = [kernel for kernel in offered if small or kernel.weights == torch.float16] or offered
         ranked = _fastest_first(layers, offered)
-        rough: dict[str, str] = {}
         if precision in ("bfloat16", "float16"):
             kernels = {layer.role: ranked[0] for layer in layers}
             try_kernels(runner, layers, kernels)
             loss = probe.loss()
-        elif precision == "half":
-            kernels, loss = _fit_budget(runner, layers, ranked, probe, LOSS_BUDGET)
         else:
-            # bfloat16's noise alone moves a short text's loss by 0.001 nats a token.
-            exact = [kernel for kernel in ranked if kernel.arithmetic != torch.bfloat16]
-            kernels, loss = _fit_budget(runner, layers, exact, probe, EXACT_BUDGET)
+            budget = LOSS_BUDGET if precision == "half" else EXACT_BUDGET
+            kernels, loss = _fit_budget(runner, layers, ranked, probe, budget)
         cache, loss = _narrowest_cache(runner, probe, precision, loss)
-        if precision == "auto" and small and ranked and set(kernels.values()) != {ranked[0]}:
-            fastest, _ = _fit_budget(runner, layers, ranked, probe, LOSS_BUDGET)
-            rough = {
-                role: kernel.name for role, kernel in fastest.items() if kernel not in (kernels[role], PLAIN)
-            }
-    return Tuning({role: kernel.name for role, kernel in kernels.items()}, trim, loss, cache, rough)
+    return Tuning({role: kernel.name for role, kernel in kernels.items()}, trim, loss, cache)
 
 
 def apply(runner: ModelRunner, tuning: Tuning) -> None:
     """For good: the loaded weights are released."""
     if tuning.kernels:
         swap_activations(runner)
-        pack_kernels(runner, _named(tuning.kernels), _named(tuning.rough), trim=tuning.trim)
-
-
-def _named(names: dict[str, str]) -> dict[str, Kernel]:
-    return {role: KERNELS[name] for role, name in names.items()}
+        pack_kernels(runner, {role: KERNELS[name] for role, name in tuning.kernels.items()}, trim=tuning.trim)
 
 
 def _narrowest_cache(

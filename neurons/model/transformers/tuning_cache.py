@@ -17,17 +17,15 @@ from neurons.model.transformers.tuning import Tuning
 from protocol.formats import Damaged, Format, NewerFormat
 from protocol.storage import home, write_atomic
 
-FORMAT = Format([lambda saved: saved.update(cache=None, rough={})])
+FORMAT = Format([lambda saved: saved.update(cache=None), lambda saved: saved.pop("rough", None)])
+METHOD = 2  # raise it when there is a new speed-up to measure
 
 
 def tuning_file(runner: ModelRunner, precision: str) -> Path:
-    """Named by a hash of the model, a sample of its weights, the hardware, the libraries and the format.
-
-    So retrained weights are measured again, and no version ever reads another's file.
-    """
+    """Named by a hash of the model, a sample of its weights, the hardware, the libraries and the method."""
     device = runner.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu()
-    facts = [FORMAT.version, precision, device.type, hardware, torch.__version__, transformers.__version__]
+    facts = [METHOD, precision, device.type, hardware, torch.__version__, transformers.__version__]
     digest = hashlib.sha256(repr(facts).encode())
     for name, weight in runner_weights(runner).items():
         digest.update(repr((name, weight.shape, weight.flatten()[:64].tolist())).encode())
@@ -43,12 +41,10 @@ def read_tuning(path: Path) -> Tuning | None:
 
 
 def _tuning(saved: dict[str, Any]) -> Tuning:
-    kernels, rough = (
-        {role: KERNELS[name].name for role, name in saved[key].items()} for key in ("kernels", "rough")
-    )
+    kernels = {role: KERNELS[name].name for role, name in saved["kernels"].items()}
     if saved["cache"] not in (None, *CACHE_DTYPES):
         raise ValueError("no such cache")
-    return Tuning(kernels, bool(saved["trim"]), float(saved["loss"]), saved["cache"], rough)
+    return Tuning(kernels, bool(saved["trim"]), float(saved["loss"]), saved["cache"])
 
 
 def write_tuning(path: Path, tuning: Tuning) -> None:

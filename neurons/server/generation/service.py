@@ -7,37 +7,30 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from neurons.engine.worker import Worker
+from neurons.engine.scheduler import Scheduler
+from neurons.engine.worker import GENERATION, URGENT
 from neurons.model.backend import Backend, Places
 from neurons.server.generation.completion import Completion, Outlet
 from neurons.server.generation.prompts import tokenize
 from neurons.server.generation.sampling import scored_tokens
-from neurons.server.generation.scheduler import Scheduler
 from protocol.rpc.generation import MAX_REPLY_TOKENS, GenerationRequest, Piece, Prompt, Token, Tokenized
 from protocol.synapse import require_within
 from utils.jobs import Job, once
 
-STAKE = 0  # whoever calls, so that every staked query goes first
-
 
 class GenerationService:
-    def __init__(self, model: Backend, cache_bytes: int, worker: Worker) -> None:
-        self._cache_bytes = cache_bytes
-        self._worker = worker
-        self.swap(model)
-
-    def swap(self, model: Backend) -> None:
-        """Use other weights from now on. Answers that have begun keep those they began with."""
-        self._scheduler = Scheduler(model, self._cache_bytes)
+    def __init__(self, model: Backend, scheduler: Scheduler) -> None:
+        self.model, self._scheduler, self._worker = model, scheduler, scheduler.worker
 
     @property
     def cached_bytes(self) -> int:
-        return self._scheduler.cached_bytes
+        batches = self._scheduler.batches
+        return sum(batch.size for batch in batches if batch.sequences[0].request.rank == GENERATION)
 
     async def tokenize(self, prompt: Prompt, *, bos: bool) -> Tokenized:
-        tokenizer, window = self._scheduler.model.tokenizer, self._scheduler.window
+        tokenizer, window = self.model.tokenizer, self._scheduler.reach(self.model)
         # On the worker, since a tokenizer is not safe to share between threads.
-        return await self._worker.run(once(lambda: tokenize(tokenizer, window, prompt, bos=bos)), STAKE)
+        return await self._worker.run(once(lambda: tokenize(tokenizer, window, prompt, bos=bos)), GENERATION)
 
     @contextlib.contextmanager
     def generate(self, request: GenerationRequest) -> Iterator["asyncio.Queue[Piece | Exception]"]:
@@ -51,29 +44,28 @@ class GenerationService:
 
         def start() -> Job[None]:
             try:
-                yield from self._start(self._scheduler, request, completions, send)
+                yield from self._start(request, completions, send)
             except Exception as error:  # noqa: BLE001 - it belongs to the caller
                 send(error)
 
         def abandon() -> None:
             for completion in completions:
-                completion.done = True
+                completion.end()
+            self._scheduler.schedule()
 
-        starting = self._worker.submit(start(), STAKE)
+        starting = self._worker.submit(start(), GENERATION)
         try:
             yield pieces
         finally:
             starting.cancel()
             # On the worker, which may be adding to the list.
-            self._worker.post(once(abandon), STAKE)
+            self._worker.post(once(abandon), URGENT)
 
-    def _start(
-        self, scheduler: Scheduler, request: GenerationRequest, completions: list[Completion], send: Outlet
-    ) -> Job[None]:
+    def _start(self, request: GenerationRequest, completions: list[Completion], send: Outlet) -> Job[None]:
         """Check every prompt before any piece is sent, then echo them, and queue what is left to do."""
-        model = scheduler.model
+        model = self.model
         for index in range(len(request.prompts)):
-            completions.append(Completion(model, scheduler.window, request, index, send))
+            completions.append(Completion(model, self._scheduler.reach(model), request, index, send))
             yield
         length = sum(each.max_tokens + request.echo * each.prompt_tokens for each in completions)
         require_within("tokens in the reply", length * (1 + (request.logprobs or 0)), 0, MAX_REPLY_TOKENS)
@@ -85,13 +77,12 @@ class GenerationService:
         for completion in completions:
             if not completion.max_tokens:
                 completion.finish_empty()
-        if job := scheduler.add(completions):
-            self._worker.post(job, STAKE)
+        self._scheduler.add(*completions)
 
 
 def _score_prompts(model: Backend, completions: list[Completion], top: int) -> Job[None]:
     """Echo prompts with their log-probabilities. The same pass gives each answer's first token."""
-    rows = [completion.row for completion in completions]
+    rows = [completion.sequence.tokens for completion in completions]
     following = np.concatenate([[*row[1:], 0] for row in rows])
     ends = np.cumsum([len(row) for row in rows])
     scored: dict[int, Token] = {}
@@ -107,4 +98,5 @@ def _score_prompts(model: Backend, completions: list[Completion], top: int) -> J
     for completion, end in zip(completions, ends.tolist(), strict=True):
         completion.echo([scored[place] for place in range(end - completion.prompt_tokens, end - 1)])
         if completion.max_tokens:
-            completion.extend(last_logits[end - 1])
+            completion.sequence.logits = last_logits[end - 1]
+            completion.predicted()

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import jinja2
 
-from neurons.compare import wording
-from neurons.compare.result import Gap, Result
-from neurons.compare.tally import telling_pairs
+from neurons.report.comparison import Comparison, Gap, telling_pairs
+from neurons.views.comparison import wording
 from neurons.views.comparison.terminal import standing
 from utils.log import printable
 
@@ -31,7 +30,7 @@ class Axis:
         return f"{100 * size / (self._high - self._low):.3f}%"
 
 
-def comparison_page(result: Result) -> str:
+def comparison_page(result: Comparison) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("neurons.views.comparison"),
         autoescape=True,

@@ -5,15 +5,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from neurons.compare import wording
-from neurons.compare.result import Entrant, Result
+from neurons.report.comparison import Comparison, Entrant
+from neurons.views.comparison import wording
 from neurons.views.prose import print_lines
 from utils.log import printable
 
 PIPE_WIDTH = 1_000  # so that no name is folded
 
 
-def print_result(result: Result) -> None:
+def print_result(result: Comparison) -> None:
     _print_table(result)
     notes = [*wording.caveats(result), wording.extent(result)]
     print_lines(("", note, "dim") for note in notes)
@@ -23,7 +23,7 @@ def print_result(result: Result) -> None:
     )
 
 
-def print_sound(result: Result, with_text: bool) -> None:
+def print_sound(result: Comparison, with_text: bool) -> None:
     signers = [f"{each.name}, {each.hotkey}" for each in result.entrants if each.signed]
     text = (
         "Every row stands in the text given."
@@ -52,7 +52,7 @@ def standing(entrant: Entrant) -> str:
     return "signed" if entrant.signed else "unsigned" if entrant.hotkey else "local"
 
 
-def _print_table(result: Result) -> None:
+def _print_table(result: Comparison) -> None:
     figures = (
         Column(Text(printable(name)), justify="right")
         for name in ("bits per byte", *result.terms.domains, "shown")

@@ -6,15 +6,19 @@ import re
 import numpy as np
 import pytest
 
-from neurons.compare.local import LocalEntrant
-from neurons.compare.rows import DealtRow
+from neurons.compare.entrants import LocalEntrant
 from neurons.config.compare import CompareNeuron
 from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
+from neurons.sampling.rows import Row
+from neurons.scoring.examiner import Examiner
+from neurons.scoring.reference import load_reference
+from protocol import Dendrite
+from tests.learners import report, write_records
 from tests.network import model_service
 from tests.peers import UNSEEN_TEXT
 from tests.plain import Direct
-from tests.tiny import tiny_gpt2
+from tests.tiny import tiny_gpt2, tiny_opt
 from tests.vendors import contest, vendors, write_text
 
 pytestmark = pytest.mark.slow
@@ -23,7 +27,7 @@ pytestmark = pytest.mark.slow
 async def test_one_pass_equals_plain_transformers_with_long_contexts_too(tmp_path):
     folder = tiny_gpt2(tmp_path / "model", max_position_embeddings=2_048)
     words = re.findall(r" [a-z]+", UNSEEN_TEXT)
-    rows = [DealtRow("", "".join(words[:size]), "".join(words[size : size + 40])) for size in (1, 30, 800)]
+    rows = [Row("".join(words[:size]), "".join(words[size : size + 40])) for size in (1, 30, 800)]
     assert rows[-1].size > 4_096
     worker = Worker()
     try:
@@ -56,3 +60,30 @@ async def test_a_model_pays_the_same_as_its_server_when_sure_and_wrong_or_past_i
         remote, local = (score.microbits for score in challenge.scores.values())
         assert remote == pytest.approx(local, rel=3e-4)
     assert result.rows > 8
+
+
+@pytest.mark.parametrize(("build", "window"), [(tiny_gpt2, 256), (tiny_gpt2, 16), (tiny_opt, 17)])
+async def test_eval_an_entrant_the_reference_and_a_server_give_the_same_bits(tmp_path, build, window):
+    folder = str(build(tmp_path / "model", max_position_embeddings=window))
+    words = re.findall(r" [a-z]+", UNSEEN_TEXT)
+    sizes = [(1, 3), (2, 70), (12, 9), (16, 30), (40, 25)]  # rows that fill the window at different steps
+    rows = [Row("".join(words[:first]), "".join(words[first : first + rest])) for first, rest in sizes]
+    pairs = write_records(
+        tmp_path / "rows.jsonl", [{"prompt": row.context, "response": row.span} for row in rows]
+    )
+    documents = report("eval", folder, "--dataset.path", pairs)["documents"]
+    model, examiner = (
+        load_model(folder, CompareNeuron()),
+        Examiner(Dendrite(), load_reference(folder, CompareNeuron()), 60),
+    )
+    with model_service(model) as service:
+        local = await LocalEntrant("tiny", model, service.scheduler.worker).score(None, 1, rows)
+        async with vendors(service) as [server]:
+            served = (await examiner.replay(server.endpoint, rows)).stream
+    await examiner.close()
+    for found in (
+        np.array(local.microbits) / 1e6,
+        served.reference,
+        [each["bpb"] * each["bytes"] for each in documents],
+    ):
+        np.testing.assert_allclose(found, served.bits, rtol=2e-4)

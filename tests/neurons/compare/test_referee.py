@@ -7,17 +7,19 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from filelock import FileLock
-from loguru import logger
 
-from neurons.compare import Result, remote, verify, wording
-from neurons.compare.dealer import Dealer
+from neurons.check.findings import Findings
+from neurons.commands.check import Check
+from neurons.compare import Result, entrants, verify
 from neurons.compare.verification import check_result
+from neurons.sampling.pools import Pools
+from neurons.views.comparison import wording
 from protocol import Endpoint, Hotkey
 from protocol.errors import FailureKind, InputError, QueryError
 from protocol.rpc.admission import Admission, Policy
+from protocol.synapse import Vocabulary
 from tests.peers import Honest
-from tests.vendors import SHORT_ROWS, Vendor, contest, entrant, vendors, write_text
+from tests.vendors import SHORT_ROWS, contest, entrant, vendors, write_text
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def says(words):
     return lambda record: words in record["message"]
 
 
-class Breaking(Vendor):
+class Breaking(Honest):
     """It calls `event` in mid-stream, in its `nth` challenge."""
 
     def __init__(self, nth, event, **options):
@@ -49,13 +51,12 @@ class Breaking(Vendor):
 
 
 async def test_three_servers_are_ordered_by_the_bits_that_they_really_paid(text, tmp_path):
-    services = [Vendor(0.5, "poor"), Honest(0.8, "old"), Vendor(1, "good")]
+    services = [Honest(0.5, "poor"), Honest(0.8, "fair"), Honest(1, "good")]
     async with vendors(*services) as servers:
         result = await contest(servers, text)
     assert (result.stopped, result.rows, result.assumes_no_collusion) == ("decided", 64, True)
-    assert verdicts(result) == dict.fromkeys([("good", "old"), ("good", "poor"), ("old", "poor")], "better")
-    assert [each.signed for each in result.entrants] == [True, False, True]
-    assert "Unsigned, and so on the referee's word alone: old." in wording.caveats(result)
+    assert verdicts(result) == dict.fromkeys([("good", "fair"), ("good", "poor"), ("fair", "poor")], "better")
+    assert [each.signed for each in result.entrants] == [True] * 3
 
     whole, good = text.read_bytes(), services[2]
     records = [row for challenge in result.challenges for row in challenge.rows]
@@ -77,7 +78,7 @@ async def test_three_servers_are_ordered_by_the_bits_that_they_really_paid(text,
 
 
 async def test_twins_are_level_and_a_later_comparison_sends_other_rows(text):
-    async with vendors(Vendor(), Vendor()) as servers:
+    async with vendors(Honest(), Honest()) as servers:
         first = await contest(servers, text, stream=SHORT_ROWS | {"rows": 128})
         second = await contest(servers, text, max_bytes=9_000, stream=SHORT_ROWS | {"rows": 128})
     assert (first.stopped, first.rows, first.pairs[0].verdict, first.pairs[0].gap) == (
@@ -99,7 +100,7 @@ async def test_twins_are_level_and_a_later_comparison_sends_other_rows(text):
 
 async def test_domains_are_dealt_evenly_and_one_that_runs_out_keeps_its_figure(text, tmp_path):
     small = write_text(tmp_path / "small.txt", 70_000, 2_400)
-    async with vendors(Vendor(1, "good"), Vendor(0.5, "poor")) as servers:
+    async with vendors(Honest(1, "good"), Honest(0.5, "poor")) as servers:
         result = await contest(servers, {"large": text, "small": small})
     assert [row.domain for row in result.challenges[0].rows] == ["large"] * 16 + ["small"] * 16
     [pair] = result.pairs
@@ -113,7 +114,7 @@ async def test_a_server_that_dies_in_mid_stream_has_failed_and_the_others_finish
         await asyncio.shield(servers[0].axon.stop())
 
     async with vendors(
-        Breaking(3, die, skill=0.5, model="dying"), Vendor(model="a"), Vendor(model="b")
+        Breaking(3, die, skill=0.5, model="dying"), Honest(model="a"), Honest(model="b")
     ) as servers:
         result = await contest(servers, text, stream=SHORT_ROWS | {"rows": 64})
     assert result.stopped == "decided"
@@ -124,14 +125,14 @@ async def test_a_server_that_dies_in_mid_stream_has_failed_and_the_others_finish
 
 
 async def test_a_server_that_falls_silent_fails_and_a_time_limit_cuts_a_challenge_short(text, monkeypatch):
-    async with vendors(Breaking(1, asyncio.Event().wait), Vendor()) as servers:
+    async with vendors(Breaking(1, asyncio.Event().wait), Honest()) as servers:
         limited = await contest(servers, text, max_seconds=0.5)
     assert (limited.stopped, limited.rows, wording.headline(limited)) == ("limit", 0, "There is no verdict.")
     assert wording.extent(limited).startswith("Stopped at its limit of 0.5 s after")
     assert [each.signed for each in limited.entrants] == [False, False]  # they would have, and did not
     check_result(limited)
-    monkeypatch.setattr(remote, "TURN_SECONDS", 2)
-    monkeypatch.setattr(remote, "TURN_SECONDS_A_BYTE", 0)
+    monkeypatch.setattr(entrants, "TURN_SECONDS", 2)
+    monkeypatch.setattr(entrants, "TURN_SECONDS_A_BYTE", 0)
     async with vendors(Breaking(1, asyncio.Event().wait)) as servers:
         silent = await contest(servers, text)
     assert (silent.stopped, silent.entrants[0].failure) == ("failed", "timeout: no answer within 2 s")
@@ -148,49 +149,78 @@ async def test_a_busy_server_is_tried_again_and_one_alone_is_measured_to_the_mar
                 raise QueryError(FailureKind.BUSY, "every other call is turned away")
             return super().admit(*args, **options)
 
-    async with vendors(Vendor(), admission=Crowded(Policy())) as servers:
+    async with vendors(Honest(), admission=Crowded(Policy())) as servers:
         result = await contest(servers, text, margin=0.5, stream=SHORT_ROWS | {"rows": 33})
     assert (result.stopped, result.rows, result.pairs) == ("decided", 66, [])
     assert len(servers[0].service.contexts) == 66
     assert result.entrants[0].bpb_ci < 0.5
 
 
-async def test_spent_text_is_known_under_another_name_and_never_holds_up_the_end(text, tmp_path):
+async def test_spent_text_is_known_under_another_name_and_is_sent_again_only_on_request(text, tmp_path):
     small = write_text(tmp_path / "small.txt", 70_000, 6_000)
-    async with vendors(Vendor(), Vendor()) as servers:
-        await contest(servers[:1], small, max_bytes=5_400)
-        rows = SHORT_ROWS | {"rows": 128}
-        rest = await contest(servers, {"large": text, "small": small}, stream=rows)
+    async with vendors(Honest(), Honest()) as servers:
+        first = await contest(servers[:1], small, max_bytes=5_400)
         sent = len(servers[0].service.contexts)
-        with pytest.raises(InputError, match="in the domain again: no row is left"):
+        with pytest.raises(InputError, match=r"in the domain again: \d+ rows, .* never sent again"):
             await contest(servers, {"large": text, "again": small})
-    [pair] = rest.pairs
-    assert 0 < pair.domains["small"].rows < 16
-    assert (rest.stopped, pair.verdict, pair.domains["large"].verdict) == ("text", "undecided", "level")
-    assert pair.domains["large"].rows <= 256 + 64
-    assert len(servers[0].service.contexts) == sent
+        assert len(servers[0].service.contexts) == sent
+        late = await contest(servers[1:], small, max_bytes=5_400, dataset={"reuse": True})
+    assert (first.reused_text, late.reused_text, late.rows > 60) == (False, True, True)
+    assert any("Text was reused" in note for note in wording.caveats(late))
 
 
-async def test_a_comparison_waits_for_another_that_is_drawing_in_the_same_home(text, home):
-    loop, waiting = asyncio.get_running_loop(), asyncio.Event()
-    sink = logger.add(lambda _: loop.call_soon_threadsafe(waiting.set), filter=says("Waiting for another"))
-    async with vendors(Vendor()) as servers:
-        with FileLock(home / "comparisons/lock"):
-            second = asyncio.create_task(contest(servers, text, max_bytes=1_000))
-            await waiting.wait()
-            logger.remove(sink)
-            assert servers[0].service.contexts == []
-        assert (await second).rows > 0
+async def test_two_comparisons_at_once_share_no_row(text):
+    async with vendors(Honest(), Honest()) as servers:
+        results = await asyncio.gather(
+            *(contest([each], text, max_bytes=25_000, dataset={"seed": 1}) for each in servers)
+        )
+    first, second = ({row.span for each in result.challenges for row in each.rows} for result in results)
+    assert min(len(first), len(second)) > 250 and not first & second
+
+
+async def test_a_cut_by_longest_match_is_recorded_and_loses_no_contest_that_it_could_have_lost(text):
+    services = [Honest(1, "declared"), Honest(1, "undeclared"), Honest(0.05, "poor")]
+    for service in services[1:]:
+        service.vocabulary = Vocabulary(service.vocabulary.tokens, undeclared_cut=True)
+    async with vendors(*services) as servers:
+        result = await contest(servers, text, stream=SHORT_ROWS | {"rows": 128})
+    close, clear = result.pairs[:2]
+    assert [each.undeclared_cut for each in result.entrants] == [False, True, True]
+    assert close.gap - close.gap_ci > result.margin
+    assert (result.stopped, close.verdict, clear.verdict) == ("tokenizer", "undecided", "better")
+    assert "which a cut by longest match could have caused" in str(result)
+    check_result(result)
+
+
+async def test_the_built_in_text_gives_no_verdict_unless_it_is_asked_for():
+    async with vendors(Honest()) as servers:
+        with pytest.raises(InputError, match=r"built-in text, which is public.*--dataset\.reuse"):
+            await contest(servers, [])
+        trial = await contest(servers, [], max_bytes=1_000, dataset={"reuse": True})
+    assert "The text is public, so any entrant may have seen it." in wording.caveats(trial)
+
+
+async def test_beyond_loopback_a_server_must_be_named_by_its_hotkey(text, monkeypatch):
+    monkeypatch.setattr("neurons.config.caller.is_loopback", lambda host: False)
+    async with vendors(Honest()) as [server]:
+        address = server.endpoint.address
+        with pytest.raises(
+            InputError, match=f"hotkey that answered is {server.key}.* write {server.key}@{address}"
+        ):
+            await contest([address], text)
+        with pytest.raises(InputError, match=f"hotkey that answered is {server.key}"):
+            await Check.parse([f"--address={address}", f"--dataset.path={text}"]).examine(Findings())
+    assert server.service.contexts == server.service.queries == []
 
 
 async def test_a_full_disk_ends_the_run_with_what_was_done(text, monkeypatch):
-    def deal_once(dealer, deal=Dealer.deal):
-        monkeypatch.setattr(Dealer, "deal", Mock(side_effect=OSError("disk full")))
-        return deal(dealer)
+    def deal_once(*args, deal=Pools.deal):
+        monkeypatch.setattr(Pools, "deal", Mock(side_effect=OSError("disk full")))
+        return deal(*args)
 
-    monkeypatch.setattr(Dealer, "deal", deal_once)
+    monkeypatch.setattr(Pools, "deal", deal_once)
     monkeypatch.setattr(Result, "save", Mock(side_effect=OSError("disk full")))
-    async with vendors(Vendor()) as servers:
+    async with vendors(Honest()) as servers:
         result = await contest(servers, text)
     assert (result.stopped, result.rows) == ("failed", 32)
     check_result(result)
@@ -199,9 +229,9 @@ async def test_a_full_disk_ends_the_run_with_what_was_done(text, monkeypatch):
 def test_a_name_is_a_server_only_if_it_is_written_as_one_and_is_no_folder(tmp_path):
     (tmp_path / "step:100").mkdir()
     for name in ("gpt2", "org/model@v1.2", "predictor.py:Model2", "model.gguf", f"{tmp_path}/step:100"):
-        assert remote.parse_endpoint(name) is None
+        assert entrants.parse_endpoint(name) is None
     key = Hotkey.generate().address
-    assert remote.parse_endpoint(f"{key}@[::1]:8091") == Endpoint("[::1]:8091", key)
+    assert entrants.parse_endpoint(f"{key}@[::1]:8091") == Endpoint("[::1]:8091", key)
 
 
 async def test_a_mistake_is_named_before_any_text_is_sent(text, tmp_path):
@@ -209,7 +239,7 @@ async def test_a_mistake_is_named_before_any_text_is_sent(text, tmp_path):
     closed = Admission(Policy(allow=frozenset([Hotkey.generate().address])))
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        async with vendors(Vendor()) as [good], vendors(Vendor(), admission=closed) as [denying]:
+        async with vendors(Honest()) as [good], vendors(Honest(), admission=closed) as [denying]:
             for others, given, settings, complaint in [
                 ([f"127.0.0.1:{unused.getsockname()[1]}"], text, {}, "does not answer"),
                 ([f"{good.key}@{denying.endpoint.address}"], text, {}, "not by the hotkey that was asked"),
@@ -221,7 +251,7 @@ async def test_a_mistake_is_named_before_any_text_is_sent(text, tmp_path):
                 ([good.endpoint.address], text, {}, "are one server"),
                 ([], {"prose": text, "code": tmp_path / "empty"}, {}, "the domain code: no usable text"),
                 ([], text, {"dataset": {"domains": ["a=b"]}}, "not both"),
-                ([], write_text(tmp_path / "short.txt", size=2_000), {}, "too little text: about 25 rows"),
+                ([], write_text(tmp_path / "short.txt", size=2_000), {}, "too little text: 25 rows"),
                 ([], text, {"max_bytes": 100}, "too little for any figure"),
                 ([], text, {"margin": 0}, "--compare.margin"),
             ]:

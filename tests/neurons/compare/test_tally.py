@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from neurons.compare.result import Attendance, ChallengeRecord, Party, RowRecord, Score, Terms
-from neurons.compare.tally import Tally, verdict
-from neurons.compare.wording import headline
-from neurons.scoring.paired import Interval
+from neurons.compare.tally import Tally
+from neurons.report.comparison import Attendance, ChallengeRecord, Party, RowRecord, Score, Terms
+from neurons.scoring.paired import Interval, verdict
+from neurons.views.comparison.wording import headline
 from tests.watching import watch
 
 

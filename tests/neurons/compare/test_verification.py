@@ -13,7 +13,8 @@ from neurons.compare.verification import check_result
 from neurons.config.common import Wallet
 from neurons.node.wallet import open_hotkey
 from protocol.errors import InputError
-from tests.vendors import Vendor, contest, vendors, write_text
+from tests.peers import Honest
+from tests.vendors import contest, vendors, write_text
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def made(tmp_path_factory):
     text = {"one": write_text(folder / "one.txt"), "two": write_text(folder / "two.txt", 70_000)}
 
     async def run():
-        async with vendors(Vendor(1, "good"), Vendor(0.5, "poor")) as servers:
+        async with vendors(Honest(1, "good"), Honest(0.5, "poor")) as servers:
             (await contest(servers, text)).save(folder / "result.json")
             (await contest(servers, text, max_bytes=5_000)).save(folder / "other.json")
 
@@ -161,7 +162,7 @@ def test_the_command_tells_sound_from_unsound_from_unreadable(made, tmp_path, ca
     (tmp_path / "cut.json").write_bytes((made[0] / "result.json").read_bytes()[:5_000])
     for path, expected, words in [
         (lambda: edited(made, tmp_path, setting("bytes", to=1)), 1, "Not sound: bytes is 1"),
-        (lambda: edited(made, tmp_path, setting("format", to=2)), 2, "Upgrade"),
+        (lambda: edited(made, tmp_path, setting("format", to=3)), 2, "Upgrade"),
         (lambda: edited(made, tmp_path, setting("terms", to=[])), 2, "is damaged"),
         (lambda: tmp_path / "cut.json", 2, "is damaged"),
         (lambda: tmp_path / "none.json", 2, "cannot read"),

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from neurons.compare.wording import findings, headline
+from neurons.views.comparison.wording import findings, headline
 from tests.results import invented
 
 

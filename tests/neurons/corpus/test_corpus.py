@@ -141,7 +141,7 @@ def test_a_file_is_read_once_until_it_changes(tmp_path, home, monkeypatch):
 def test_what_an_earlier_reader_made_of_a_file_is_replaced(tmp_path, home, monkeypatch):
     (path := tmp_path / "a.csv").write_text("id,text\n1,Right words\n")
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "READERS", {})
+        patch.setattr(cache, "FORMAT", cache.FORMAT - 1)
         patch.setattr(cache, "read_documents", lambda *_: iter([(Document("Wrong words"), "line 2")]))
         assert texts(path) == ["Wrong words"]
     assert texts(path) == ["Right words"]
@@ -192,7 +192,7 @@ def test_a_copy_that_is_cut_short_is_made_again(tmp_path, home, keep):
 def test_processes_that_index_at_once_agree_and_import_no_torch(tmp_path):
     path = write_text(tmp_path / "a.txt", ["Some words"] * 50_000)
     code = (
-        "import sys; from neurons.text import sampler; from tests.neurons.corpus.samples import texts;"
+        "import sys; from neurons.sampling import sampler; from tests.neurons.corpus.samples import texts;"
         "print(flush=True); input();"
         "print(len(texts(sys.argv[1])), {'torch', 'transformers'} & set(sys.modules))"
     )

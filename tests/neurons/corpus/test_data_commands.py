@@ -14,7 +14,7 @@ from neurons.corpus.formats import mds_writer
 from neurons.corpus.formats.mds import read_mds
 from neurons.sampling import survey
 from neurons.sampling.rows import RowRequest
-from neurons.sampling.sampler import OutOfText, TextSampler
+from neurons.sampling.supply import OutOfText, TextSupply
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import numbered, texts, write_text
 from tests.support import PYTHIA, Process, run, shared, wait_for
@@ -35,7 +35,7 @@ def expected():
 
 
 def test_inspect_counts_documents_bytes_tokens_and_what_it_skipped(data, expected):
-    report = data(Inspect, shared("data/mds/short_docs"))
+    report = data(Inspect, shared("data/mds/short_docs"), "--dataset.tokenizer=gpt2")
     assert (report["documents"], report["skipped"]) == (45, 5)
     assert report["tokens"] == sum(map(len, expected["short_documents"]))
     report, sizes = data(Inspect, shared("data/mds/text")), [len(text.encode()) for text in expected["texts"]]
@@ -69,7 +69,7 @@ def test_inspect_foretells_how_many_steps_the_text_lasts(data, tmp_path, name, s
     flags += ["--neuron.synapses", synapses, "--neuron.rule", "next" if synapses == "next" else "stream"]
     order = RowRequest(16 * (synapses != "stream"), 72, 32 * (synapses != "next"), 100, 200)
     steps = 0
-    supply = TextSampler(ValidatorDataset(path=[path], seed=0), tmp_path, reuse=False)
+    supply = TextSupply(ValidatorDataset(path=[path], seed=0), tmp_path, None, reuse=False)
     with contextlib.closing(supply), contextlib.suppress(OutOfText):
         while supply.draw(order):
             steps += 1
@@ -99,7 +99,7 @@ def test_prepare_writes_the_samples_that_the_real_writer_does(data, tmp_path, en
 def test_prepare_keeps_indices_and_prompts_across_shards(data, tmp_path, monkeypatch, name):
     monkeypatch.setattr(mds_writer, "SHARD_BYTES", 4096)
     source, out = shared(f"data/mds/{name}"), tmp_path / "out"
-    assert data(Prepare, source, out)["shards"] > 3
+    assert data(Prepare, source, out, "--dataset.tokenizer=gpt2")["shards"] > 3
     assert max(shard.stat().st_size for shard in out.glob("*.mds")) <= 4096
     assert list(open_corpus(Dataset(path=[out]))) == list(open_corpus(Dataset(path=[source])))
 

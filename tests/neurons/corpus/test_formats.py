@@ -228,7 +228,9 @@ def test_text_with_no_blank_line_is_split_at_line_ends(save):
     ],
 )
 def test_a_record_is_split_into_prompt_and_response(save, record, field, prompt, response):
-    (document,) = open_corpus(Dataset(path=[save("a.jsonl", json.dumps(record))], field=field))
+    (document,) = open_corpus(
+        Dataset(path=[save("a.jsonl", json.dumps(record))], field=field, tokenizer="gpt2")
+    )
     assert (document.text, document.prompt_chars) == (prompt + response, len(prompt))
 
 

@@ -20,7 +20,7 @@ def test_every_corpus_from_the_real_writer_gives_its_documents_or_its_refusal():
     assert len(expected["datasets"]) >= 13
     encode = standard_vocabulary().encode
     for name, about in expected["datasets"].items():
-        settings = Dataset(path=[shared(f"data/mds/{name}")])
+        settings = Dataset(path=[shared(f"data/mds/{name}")], tokenizer="gpt2")
         if about["expect"] == "refuse":
             with pytest.raises(InputError, match="must be integers, not float32"):
                 open_corpus(settings)
@@ -45,7 +45,9 @@ def test_every_corpus_from_the_real_writer_gives_its_documents_or_its_refusal():
     ],
 )
 def test_token_columns_are_decoded(tmp_path, encoding, value, width, text):
-    assert texts(write_mds(tmp_path / "mds", {"ids": encoding}, [[value]]), token_encoding=width) == [text]
+    assert texts(
+        write_mds(tmp_path / "mds", {"ids": encoding}, [[value]]), token_encoding=width, tokenizer="gpt2"
+    ) == [text]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_token_columns_are_decoded(tmp_path, encoding, value, width, text):
 )
 def test_a_bad_column_is_refused_with_its_cause(tmp_path, encoding, value, message):
     with pytest.raises(InputError, match=f"sample 0: .*{message}"):
-        texts(write_mds(tmp_path / "mds", {"tokens": encoding}, [[value]]))
+        texts(write_mds(tmp_path / "mds", {"tokens": encoding}, [[value]]), tokenizer="gpt2")
 
 
 def test_a_column_that_is_not_asked_for_may_be_anything(tmp_path):
@@ -93,3 +95,11 @@ def test_mds_folders_are_found_inside_a_folder(tmp_path):
     write_mds(tmp_path / "all/a", {"text": "str"}, [[b"Some words"]])
     shutil.copytree(tmp_path / "all/a", tmp_path / "all/b")
     assert texts(tmp_path / "all") == ["Some words"] * 2
+
+
+def test_token_ids_with_no_recorded_tokenizer_are_not_guessed_at(tmp_path):
+    folder = write_mds(tmp_path / "mds", {"ids": "ndarray:int32:3"}, [[struct.pack("<3i", *THE_DOG_IS)]])
+    (lines := tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": THE_DOG_IS}))
+    for path in (folder, lines):
+        with pytest.raises(InputError, match=r"does not say whose.*--dataset\.tokenizer"):
+            texts(path)

@@ -105,12 +105,16 @@ def test_a_base_that_has_moved_is_named_by_the_flag(base, tmp_path):
 def test_an_adapter_beside_its_base_is_applied_once_with_a_warning(base, tmp_path, logged):
     expected = plain_nats(adapt(base, tmp_path))
     shutil.copytree(base, tmp_path, dirs_exist_ok=True)
-    np.testing.assert_allclose(nats(tmp_path), expected, atol=1e-4)
-    assert len(logged) == 1 and "both a model and an adapter" in logged[0]
+    with pytest.raises(
+        InputError, match=f"both a model and an adapter.*{tmp_path}/config.json.*/adapter_config.json"
+    ):
+        nats(tmp_path)
+    np.testing.assert_allclose(nats(tmp_path / "adapter_config.json"), expected, atol=1e-4)
+    np.testing.assert_allclose(nats(tmp_path / "config.json"), nats(base), atol=1e-6)
 
     (tmp_path / "adapter_config.json").unlink()
     nats(tmp_path)
-    assert "go unused: adapter_model.safetensors" in logged[1]
+    assert "go unused: adapter_model.safetensors" in logged[0]
 
 
 def test_an_adapter_on_the_hub_takes_the_revision_of_its_base_that_it_names(base, tmp_path, hub):
@@ -170,4 +174,12 @@ def test_each_fault_in_an_adapter_is_named(base, tmp_path, cause):
 def test_an_adapter_that_cannot_be_merged_is_refused(base, tmp_path):
     adapt(base, tmp_path, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(InputError, match="PROMPT_TUNING adapter, which cannot be merged"):
+        nats(tmp_path)
+
+
+@pytest.mark.parametrize("start", ["pissa_niter_4", "corda", "lora_ga"])
+def test_an_adapter_whose_files_cannot_restore_its_base_is_refused_by_name(base, tmp_path, start):
+    adapt(base, tmp_path)
+    restate(tmp_path, init_lora_weights=start)
+    with pytest.raises(InputError, match=f"begun with {start}.*cannot restore"):
         nats(tmp_path)

@@ -1,5 +1,6 @@
 """Models that would get a wrong score, or a slow one, if they were taken for ordinary."""
 
+import asyncio
 import json
 
 import pytest
@@ -8,12 +9,12 @@ from safetensors.torch import save_file
 
 from benchmarks.architectures import AGREES, REFUSED, build, byte_tokenizer, examine
 from neurons.config.common import Compute
+from neurons.engine.scheduler import cache_limit
 from neurons.model.loading import load_model
-from neurons.server.responder import Responder
 from protocol.errors import InputError
 from tests.direct import Pair
 from tests.learners import logitnet, write_text
-from utils.jobs import finish
+from tests.network import model_service
 
 CONTEXTS, SPANS = ["Hello there, my friend", "x", "The quick"], [" and more", " é!", " ok then"]
 FUSED, PADDED = "a fused step", "padded, a cache"
@@ -65,8 +66,9 @@ def test_a_recurrent_model_is_fed_each_token_once_and_its_state_is_counted(tmp_p
         floats = 5 * config.hidden_size
     assert served.model.cache_bytes_per_token == 0
     assert served.model.state_bytes_per_row == pytest.approx(4 * floats * config.num_hidden_layers, rel=0.02)
-    stream = finish(served.responder.open_stream(["a", "b", "c"]))
-    assert stream.reserved == 3 * served.model.state_bytes_per_row
+    with model_service(served.model) as service:
+        asyncio.run(service.stream(["a", "b", "c"], 0).start())
+    assert service.scheduler.cached_bytes == 3 * served.model.state_bytes_per_row
 
 
 HOMEMADE = """
@@ -136,6 +138,6 @@ def test_streams_on_a_gpu_may_cache_only_what_it_has_free(tmp_path, monkeypatch)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (100 << 20, 8 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 3 << 30)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 3 << 30)
-    assert Responder(model).budget.limit == 2 << 30
+    assert cache_limit(model) == 2 << 30
     model.device = torch.device("cuda")
-    assert 50 << 20 < Responder(model).budget.limit < 100 << 20
+    assert 50 << 20 < cache_limit(model) < 100 << 20

@@ -217,3 +217,28 @@ def test_a_uniform_predictor_scores_eight_bits_through_a_real_server_and_validat
     [peer] = json.loads(report.read_text())["peers"]
     assert (peer["model"], peer["status"]) == ("predictor.py:Uniform", "ok")
     assert peer["bpb"] == pytest.approx(8, abs=1e-6)
+
+
+SIBLINGS = """
+import hparams
+
+class M:
+    tokens = [bytes([byte]) for byte in range(256)]
+
+    def predict(self, rows):
+        from parts.late import LIKELY
+        import hparams as again
+        assert again is hparams
+        return [[0.0 if byte < hparams.SIZE * LIKELY else -1e3 for byte in range(256)] for _ in rows]
+"""
+
+
+def test_two_predictors_each_import_the_files_beside_their_own(tmp_path):
+    for name, size, likely in (("a", 128, 1), ("b", 64, 4)):
+        (tmp_path / name / "parts").mkdir(parents=True)
+        (tmp_path / name / "model.py").write_text(SIBLINGS)
+        (tmp_path / name / "hparams.py").write_text(f"SIZE = {size}")
+        (tmp_path / name / "parts/late.py").write_text(f"LIKELY = {likely}")
+    models = [Pair(f"{tmp_path}/{name}/model.py:M").model for name in "ab"]
+    found = [model.token_losses([[70]], [[71]])[0][0] / np.log(2) for model in models * 2]
+    assert found == pytest.approx([7, 8, 7, 8])

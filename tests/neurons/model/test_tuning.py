@@ -47,11 +47,11 @@ def timings(monkeypatch):
     return pretend
 
 
-def divergence(served, rough=False):
+def divergence(served):
     """Mean KL divergence from float32 on the probe text."""
     ids, found = served.tokenizer.encode(TEXT)[:256], []
     job = served.model.predict([ids], [len(ids)], lambda _, logits: found.append(logits.log_softmax(-1)))
-    finish(served.model.roughly(job) if rough else job)
+    finish(job)
     expected = served.direct(ids)
     return (np.exp(expected) * (expected - torch.cat(found).numpy())).sum(-1).mean()
 
@@ -93,19 +93,6 @@ def test_auto_keeps_the_fastest_kernel_and_says_so(folder, timings, seconds, cho
     assert divergence(served) < 1e-4
 
 
-def test_only_the_synapses_that_settle_no_contest_get_bfloat16(folder, timings):
-    timings({"float32": 1, "bfloat16": 0.4})
-    served, plain = Pair(folder, "auto"), Pair(folder, "float32")
-    assert "bfloat16 for TextCausalLM" in str(served.model.tuning)
-    assert 1e-6 < divergence(served, rough=True) < 0.01
-    assert not np.allclose(
-        served.ask("It is").lm.probabilities, plain.ask("It is").lm.probabilities, rtol=1e-4
-    )
-    begun = served.model.roughly(served.model.predict([[5] * 9], [9], lambda *_: None))
-    next(begun)
-    assert divergence(served) < 1e-6
-
-
 def test_layers_that_rounding_would_harm_stay_in_float32(folder, timings):
     def shift_keys(
         weights,
@@ -115,10 +102,6 @@ def test_layers_that_rounding_would_harm_stay_in_float32(folder, timings):
 
     edit_weights(folder, shift_keys)
     timings({"float32": 1, "bfloat16": 0.4})
-    served = Pair(folder, "auto")
-    tuned = served.model.tuning
-    assert tuned.rough == {role: "bfloat16" for role in tuned.kernels if role != "attn.c_attn"}
-    assert divergence(served, rough=True) < 0.01
     half = load_model(str(folder), Compute(device="cpu", autocast=True))
     assert half.precision == "mostly bfloat16" and half.tuning.kernels["attn.c_attn"] == "float32"
 

@@ -17,7 +17,8 @@ from neurons.config.dataset import Dataset, ValidatorDataset
 from neurons.corpus import cache, watcher
 from neurons.corpus.prepare import prepare
 from neurons.sampling.rows import RowRequest
-from neurons.sampling.sampler import Finished, OutOfText, TextSampler
+from neurons.sampling.state import Record
+from neurons.sampling.supply import Finished, OutOfText, TextSupply
 from protocol.errors import InputError
 from protocol.vocab.standard import standard_vocabulary
 from tests.neurons.corpus.samples import numbered, write_text
@@ -34,13 +35,17 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, home, monkeypatch):
+    """Each `state` is a folder with a place and a record of its own."""
     with contextlib.ExitStack() as stack:
 
         def start(*paths, state="state", reuse=False, seed=1, **settings):
             settings = ValidatorDataset(path=list(paths), seed=seed, **settings)
+            monkeypatch.setenv("LOGITNET_HOME", str(tmp_path / state))
+            record = Record()
+            monkeypatch.setenv("LOGITNET_HOME", str(home))
             return stack.enter_context(
-                contextlib.closing(TextSampler(settings, tmp_path / state, reuse=reuse))
+                contextlib.closing(TextSupply(settings, tmp_path / state, record, reuse=reuse))
             )
 
         yield start
@@ -148,7 +153,7 @@ def test_a_run_that_restarts_at_every_step_sees_the_same_rows(start, tmp_path):
 def test_a_secret_seed_differs_between_validators_and_survives_a_restart(start, folder, tmp_path):
     supply = start(folder, seed=None)
     assert supply.draw(BOTH).rows != start(folder, seed=None, state="other").draw(BOTH).rows
-    assert (tmp_path / "state/supply.sqlite").stat().st_mode & 0o077 == 0
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.glob("state/*.sqlite")] == [0, 0]
     shutil.copytree(tmp_path / "state", tmp_path / "copy")
     assert plain(start(folder, seed=None, state="copy").draw(BOTH)) == plain(supply.draw(BOTH))
 
@@ -203,7 +208,7 @@ def test_sent_text_stays_sent_when_it_is_cut_into_other_documents(start, folder)
     supply = start(folder)
     before = words(*drain(supply))
     write_text(folder / "a.txt", [" ".join(d.split()[at : at + 30]) for d in OLD for at in range(0, 300, 30)])
-    assert len(before.keys() & words(*drain(supply)).keys()) < 0.3 * len(before)
+    assert len(before.keys() & words(*drain(supply)).keys()) < 0.15 * len(before)
 
 
 def test_sentences_from_one_template_are_all_new_text(start, tmp_path):
@@ -393,23 +398,44 @@ def test_the_built_in_text_comes_with_a_warning(start, warnings):
         lambda data: data[:5000],
         lambda data: b"garbage" * 999,
         lambda data: data.replace(b'"epoch"', b'"epoch!'),
-        lambda data: data[:4096] + b"\xff" * 4096 + data[8192:],
     ],
-    ids=["empty", "cut short", "garbage", "plan", "ledger"],
+    ids=["empty", "cut short", "garbage", "plan"],
 )
-def test_damaged_state_is_kept_aside_and_reported(start, folder, tmp_path, warnings, damage):
-    start(folder).draw(BOTH)
-    path = tmp_path / "state/supply.sqlite"
+def test_a_damaged_place_is_kept_aside_and_frees_no_text(start, folder, tmp_path, warnings, damage):
+    first = start(folder).draw(BOTH)
+    path = tmp_path / "state/place.sqlite"
     path.write_bytes(damaged := damage(path.read_bytes()))
-    assert start(folder).draw(BOTH).rows
+    assert max(words(first, *drain(start(folder))).values()) == 1
     (aside,) = path.parent.glob("*damaged*")
     assert aside.read_bytes() == damaged
     assert len(warnings) == 1 and aside.name in warnings[0]
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:5000],
+        lambda data: b"garbage" * 999,
+        lambda data: data[:4096] + b"\xff" * 4096 + data[8192:],
+    ],
+    ids=["empty", "cut short", "garbage", "a page"],
+)
+def test_a_damaged_record_stops_every_try_until_it_is_moved_aside(start, folder, tmp_path, damage):
+    start(folder).draw(BOTH)
+    path = tmp_path / "state/sent.sqlite"
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    for _ in range(2):
+        with pytest.raises(InputError, match=f"{path}, is damaged.* Restore it .* or move it aside"):
+            start(folder, reuse=True).draw(BOTH)
+    assert path.read_bytes() == damaged
+    path.unlink()
+    assert start(folder).draw(BOTH).rows
+
+
 def test_state_from_a_newer_version_is_refused(start, folder, tmp_path):
     start(folder).draw(BOTH)
-    with contextlib.closing(sqlite3.connect(tmp_path / "state/supply.sqlite")) as database:
+    with contextlib.closing(sqlite3.connect(tmp_path / "state/place.sqlite")) as database:
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(InputError, match="newer logitnet"):
         start(folder)

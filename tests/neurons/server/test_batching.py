@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from neurons.engine import scheduler
 from neurons.scoring.stream import BitCounter, play
-from neurons.server import batching
 from protocol import Dendrite, FailureKind, QueryError
 from tests.direct import Pair, byte_model
 from tests.network import model_service, serving
@@ -29,7 +29,7 @@ def served(tmp_path_factory):
 def batches(served, monkeypatch):
     """The number of streams in each batch. The server waits for all, however slow this machine is."""
     sizes, step_together = [], served.model.step_together
-    monkeypatch.setattr(batching, "GATHER_SHARE", 1e6)
+    monkeypatch.setattr(scheduler, "GATHER_SHARE", 1e6)
     monkeypatch.setattr(
         served.model, "step_together", lambda steps: (sizes.append(len(steps)), step_together(steps))
     )

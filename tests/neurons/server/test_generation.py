@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import queue
 import random
 import threading
 
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from neurons.server.generation import scheduler
+from neurons.engine import scheduler
+from neurons.engine.worker import GENERATION, Worker
 from neurons.server.generation.completion import Completion, Detokenizer
 from neurons.server.generation.sampling import sample
 from protocol import Dendrite, FailureKind, Query, QueryError
@@ -19,7 +21,6 @@ from protocol.rpc.generation import GenerationRequest
 from tests.generation import Twins, until
 from tests.network import model_service, serving
 from tests.tiny import tiny_gpt2, tiny_opt
-from utils.jobs import finish
 
 PROMPTS = [
     "The capital of France is",
@@ -84,22 +85,31 @@ class Watched:
 
 def run_staggered(model, cache_tokens, prompts, counts, gap):
     """Each prompt arrives `gap` slices after the last. Gives the ids made, and the most tokens cached."""
-    runner = scheduler.Scheduler(model, cache_tokens * model.cache_bytes_per_token)
-    completions, job, most = [], None, 0
+    worker, ended = Worker(), queue.Queue()
+    runner, completions, most = scheduler.Scheduler(worker, model.cache_bytes(1, cache_tokens)), [], 0
 
     def send(piece):
         nonlocal most
-        assert not isinstance(piece, Exception), piece
         most = max(most, runner.cached_bytes // model.cache_bytes_per_token)
+        if isinstance(piece, Exception) or piece.finish:
+            ended.put(piece)
 
-    for prompt, count in zip(prompts, counts, strict=True):
-        completions.append(Completion(model, runner.window, GenerationRequest([prompt], count), 0, send))
-        job = runner.add(completions[-1:]) or job
-        for _ in range(gap):
-            next(job, None)
-    finish(job)
+    def arrive():
+        for prompt, count in zip(prompts, counts, strict=True):
+            completions.append(
+                Completion(model, runner.reach(model), GenerationRequest([prompt], count), 0, send)
+            )
+            runner.add(completions[-1])
+            for _ in range(gap):
+                yield
+
+    worker.post(arrive(), GENERATION)
+    try:
+        assert not any(isinstance(ended.get(timeout=60), Exception) for _ in prompts)
+    finally:
+        worker.stop()
     assert runner.cached_bytes == 0
-    return [completion.row[completion.prompt_tokens :] for completion in completions], most
+    return [each.sequence.tokens[each.prompt_tokens :] for each in completions], most
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from protocol.rpc import receipts
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.receipts import ClaimedRow, SeriesBook, Ticket, to_microbits
 from protocol.vocab.segment import Segment
-from tests.vendors import Vendor, vendors
+from tests.peers import Honest
+from tests.vendors import vendors
 
 ID = bytes(range(32))
 ROWS = [("An object is", " an instance of the class"), ("The statement", " raises an exception é")]
@@ -47,7 +48,7 @@ async def test_a_receipt_covers_the_lines_that_the_manual_gives():
         return hashlib.sha256(text.encode()).hexdigest()
 
     dendrite = Dendrite()
-    async with vendors(Vendor()) as [server]:
+    async with vendors(Honest()) as [server]:
         session, claim, series, signature = await challenge(server, dendrite)
     lines = ["logitnet/1", "receipt", dendrite.hotkey.address, server.key, digest("bigram")]
     lines += [session.hex(), series.hex(), ID.hex(), "1"]
@@ -82,7 +83,7 @@ def first_row(**changes):
     ],
 )
 async def test_a_server_signs_nothing_that_is_unfair_or_untrue(options, reason):
-    async with vendors(Vendor()) as [server]:
+    async with vendors(Honest()) as [server]:
         with pytest.raises(QueryError, match=f"bad request: .*{reason}"):
             await challenge(server, Dendrite(), **options)
 
@@ -92,7 +93,7 @@ async def test_a_number_is_run_once_and_in_order_even_if_its_receipt_was_never_t
         raise LookupError
 
     dendrite = Dendrite()
-    async with vendors(Vendor()) as [server]:
+    async with vendors(Honest()) as [server]:
         first = await challenge(server, dendrite, 1)
         with pytest.raises(LookupError):
             await challenge(server, dendrite, 2, alter=walk_away)
@@ -117,7 +118,7 @@ async def test_a_list_lets_its_callers_in_without_stake_and_keeps_out_the_staked
     listed, staked = Hotkey.generate(), Hotkey.generate()
     policy = Policy(open=False, allow=frozenset([listed.address]), least_stake=5)
     admission = Admission(policy, lambda caller: 9 * (caller == staked.address))
-    async with vendors(Vendor(), admission=admission) as [server]:
+    async with vendors(Honest(), admission=admission) as [server]:
         assert len(await Dendrite(listed).next_phrases(server.endpoint, "The", 2)) == 2
         with pytest.raises(QueryError, match="denied: this server answers only the callers that it lists"):
             await Dendrite(staked).next_phrases(server.endpoint, "The")

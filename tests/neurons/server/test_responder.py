@@ -1,5 +1,6 @@
 """TextCausalLM and TextCausalLMNext, against plain transformers."""
 
+import asyncio
 import re
 from collections import Counter
 
@@ -13,8 +14,8 @@ from protocol.synapse import STANDARD_VOCAB_SIZE
 from protocol.vocab.standard import standard_vocabulary
 from tests import tiny
 from tests.direct import FAMILIES, Pair, byte_model, dense, edit_weights, pair, phrases, standard
+from tests.network import model_service
 from tests.support import PYTHIA, SMOLLM2
-from utils.jobs import finish
 
 EOS = STANDARD_VOCAB_SIZE - 1
 FRANCE = "The capital of France is"
@@ -223,8 +224,9 @@ def test_one_broken_weight_is_a_named_error(tmp_path, precision, value):
     # The whole model goes first, so that the broken one finds its choices cached.
     Pair(byte_model(tmp_path / "whole"), precision).ask(FRANCE)
     served = Pair(edit_weights(byte_model(tmp_path / "broken"), spoil), precision)
-    for work in (lambda: served.ask(FRANCE), lambda: finish(served.responder.open_stream([FRANCE]))):
-        with pytest.raises(QueryError, match="NaN") as caught:
-            work()
-        assert caught.value.kind is FailureKind.NAN
-    assert served.responder.budget.free == served.responder.budget.limit
+    with model_service(served.model) as service:
+        for work in (lambda: served.ask(FRANCE), lambda: asyncio.run(service.stream([FRANCE], 0).start())):
+            with pytest.raises(QueryError, match="NaN") as caught:
+                work()
+            assert caught.value.kind is FailureKind.NAN
+    assert service.scheduler.cached_bytes == 0

@@ -12,6 +12,7 @@ from tests.learners import (
     logitnet,
     read_log,
     read_weights,
+    report,
     train,
     train_line,
     write_records,
@@ -23,7 +24,10 @@ from tests.support import shared
 def test_the_loss_curve_is_the_same_across_token_encodings(model, tmp_path):
     names = ["text", "tokens_uint16", "tokens_uint32", "tokens_int32", "tokens_int64", "tokens_bytes"]
     for name in names:
-        train(model, shared(f"data/mds/{name}"), tmp_path / name, steps=4)
+        report(
+            *train_line(model, shared(f"data/mds/{name}"), tmp_path / name, steps=4),
+            "--dataset.tokenizer=gpt2",
+        )
     logs = [read_log(tmp_path / name) for name in names]
     assert len(logs[0]) == 4
     assert all(log == logs[0] for log in logs)

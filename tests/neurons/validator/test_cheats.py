@@ -31,7 +31,7 @@ _outcomes = {}
 
 
 async def examine(service):
-    examiner = Examiner(Dendrite(), Reference(Honest(0.8)), 60)
+    examiner = Examiner(Dendrite(), Reference(Honest(0.8).costs), 60)
     async with serving(service) as server:
         outcomes = [await examiner.examine(server.endpoint, challenge) for challenge in CHALLENGES]
     await examiner.close()

@@ -12,8 +12,8 @@ from loguru import logger
 from neurons.commands.core_validator import CoreValidator
 from neurons.node.membership import Membership
 from neurons.report.report import Report
-from neurons.sampling.domains import DomainSampler, Supply
 from neurons.sampling.rows import Row, RowRequest
+from neurons.sampling.sampler import Sampler, Stock
 from neurons.scoring.examiner import Examiner
 from neurons.scoring.reference import Reference
 from neurons.validator import dealer, reporting
@@ -21,6 +21,7 @@ from neurons.validator.pacing import Pacer, text_forecast
 from neurons.views.sheet import sheet
 from neurons.views.table import footer
 from protocol import Dendrite, FailureKind, Hotkey, QueryError
+from protocol.errors import InputError
 from protocol.rpc.admission import Admission
 from tests.network import serving
 from tests.neurons.corpus.samples import numbered, write_text
@@ -66,7 +67,7 @@ async def test_a_broken_challenge_is_replayed_to_its_last_whole_word_with_no_pri
     words = UNSEEN_TEXT.split(" ")
     rows = [Row("So", " " + " ".join(words[at : at + 12])) for at in range(0, 600, 50)]
     rows += [Row("So", " it"), Row("So", " " + "qz" * 30)]
-    examiner = Examiner(Dendrite(), Reference(Honest()), 60)
+    examiner = Examiner(Dendrite(), Reference(Honest().costs), 60)
     async with serving(Breaker()) as champion, serving(Honest()) as copy:
         answered = (await examiner.replay(champion.endpoint, rows)).answered
         replayed = await examiner.replay(copy.endpoint, answered.rows)
@@ -188,15 +189,17 @@ async def test_a_server_that_is_down_over_a_restart_is_listed_as_gone(network, m
     assert "No servers yet" not in str(footer(Report.model_validate(await validator.step())))
 
 
-async def test_a_second_validator_on_the_same_text_is_warned(network, tmp_path, log):
-    await network.serve(Honest())
-    await network.validator(*NEXT).step()
-    own = write_text(tmp_path / "own.txt", numbered("q", 4, 400))
-    await network.validator(*NEXT, f"--dataset.path={own}", hotkey=Hotkey.generate()).step()
-    await network.validator(*NEXT).step()
-    assert not said(log, "the same text")
-    await network.validator(*NEXT, "--neuron.max_steps=2", hotkey=Hotkey.generate()).run()
-    assert said(log, f"Validator {network.hotkey.address} of this home") == 1
+async def test_a_second_validator_of_the_home_sends_none_of_the_first_ones_text(network):
+    server = await network.serve(Honest())
+    for hotkey in (network.hotkey, Hotkey.generate()):  # with the same seed
+        await network.validator(*QUICK, hotkey=hotkey).steps(3)
+    assert len(set(server.service.contexts)) == len(server.service.contexts) > 40
+
+
+def test_under_a_charter_the_built_in_text_is_refused_unless_it_is_a_trial():
+    with pytest.raises(InputError, match="built-in text, which is public"):
+        CoreValidator.parse(["--network.charter=charter.json"]).run()
+    CoreValidator.parse(["--network.charter=charter.json", "--dataset.reuse"]).check()
 
 
 async def test_a_busy_server_is_asked_again_unless_it_has_seen_the_rows(network, monkeypatch):
@@ -249,28 +252,28 @@ async def test_a_busy_challenger_loses_its_seat_before_it_sees_the_rows_and_its_
 
 def test_the_forecast_gives_steps_and_time_and_names_the_flag():
     settings = CoreValidator.parse(["--neuron.synapses=stream"])
-    forecast = text_forecast(settings, {"": Supply(1_000 * 3 * 16 * 320)}, 3)
+    forecast = text_forecast(settings, {"": Stock(1_000 * 3 * 16 * 320)}, 3)
     assert "1,000 steps of 3 peers, or 3 h at 12 s a step. --dataset.days" in forecast
     paced = CoreValidator.parse(["--neuron.synapses=stream", "--dataset.days=10"])
-    forecast = text_forecast(paced, {"big": Supply(10**9), "small": Supply(1_000 * 20 * 8 * 320)}, 0)
+    forecast = text_forecast(paced, {"big": Stock(10**9), "small": Stock(1_000 * 20 * 8 * 320)}, 0)
     assert "small lasts about 1,000 steps of 20 peers" in forecast and "every 14 min" in forecast
 
 
 def test_paced_text_runs_out_after_the_days_asked_for():
-    supplies, now, dice = {"a": Supply(10**6), "b": Supply(10**7)}, 500.0, np.random.default_rng(0)
+    supplies, now, dice = {"a": Stock(10**6), "b": Stock(10**7)}, 500.0, np.random.default_rng(0)
     pacer = Pacer(3, supplies)
     while supplies["a"].left:
         used = min(supplies["a"].left, int(dice.integers(1_000, 20_000)))
-        supplies = {name: Supply(left - used, drawn + used) for name, (left, drawn) in supplies.items()}
+        supplies = {name: Stock(left - used, drawn + used) for name, (left, drawn) in supplies.items()}
         now += pacer.step_seconds(supplies, now)
     assert now - 500 == pytest.approx(3 * 86_400)
-    assert Pacer(None, {"": Supply(10)}).step_seconds({"": Supply(5, 5)}, 0) == 0
+    assert Pacer(None, {"": Stock(10)}).step_seconds({"": Stock(5, 5)}, 0) == 0
 
 
 def test_deleting_half_of_the_text_doubles_the_pause_and_no_more(tmp_path):
     files = [write_text(tmp_path / f"text/{name}.txt", numbered(name, 40, 400)) for name in "pq"]
     dataset = CoreValidator.parse([f"--dataset.path={tmp_path / 'text'}", "--dataset.seed=1"]).dataset
-    with contextlib.closing(DomainSampler(dataset, tmp_path, reuse=False)) as corpus:
+    with contextlib.closing(Sampler(dataset, tmp_path, reuse=False)) as corpus:
         pacer, pauses = Pacer(1, corpus.supplies()), []
         for _ in range(2):
             corpus.draw(RowRequest(0, 0, 8, 48, 48))

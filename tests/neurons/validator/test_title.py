@@ -13,6 +13,7 @@ from neurons.validator import scoreboard
 from neurons.validator.reporting import build_report
 from neurons.validator.rules import StreamRule
 from neurons.validator.title import Replay
+from neurons.views.reasons import StreamExplainer
 from neurons.views.table import footer
 from tests.simulation import HOLDER_BPB, Model, Simulation
 
@@ -78,7 +79,7 @@ class Ring:
 
     def reasons(self, name):
         summary = decode(encode(summarise(self.report)))
-        return " ".join(reason.text for reason in self.rule.explainer(summary, key(name), {}).reasons())
+        return " ".join(reason.text for reason in StreamExplainer(summary, key(name), {}).reasons())
 
 
 def width(rows, deviation, alpha=0.01):

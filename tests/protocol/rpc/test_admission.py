@@ -6,7 +6,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from protocol import Dendrite, FailureKind, Query, QueryError
+from protocol import Dendrite, Query, QueryError
 from protocol.rpc.admission import Admission, Policy
 from tests.network import serving
 from tests.peers import Honest
@@ -109,28 +109,3 @@ async def test_open_streams_are_capped():
             await stack.enter_async_context(line.stream(server.service.vocabulary))
 
         assert [await outcome(open_stream()) for _ in range(3)] == ["ok", "ok", "busy"]
-
-
-async def test_a_stream_with_less_stake_gives_up_its_cache():
-    class Cramped(Honest):
-        def predict(self, histories):
-            if self.open_streams > 1:
-                raise QueryError(FailureKind.BUSY, "no cache left")
-            return super().predict(histories)
-
-    callers, admission = staked()
-    async with serving(Cramped(), admission=admission) as server:
-
-        async def stream(stake, linger=False):
-            async with (
-                callers[stake].connect(server.endpoint) as line,
-                line.stream(await line.vocabulary()) as s,
-            ):
-                await s.start(["text"])
-                if linger:
-                    await asyncio.Event().wait()
-
-        squatter = asyncio.create_task(stream(1, linger=True))
-        await until(lambda: server.service.open_streams)
-        assert [await outcome(stream(0)), await outcome(stream(5))] == ["busy", "ok"]
-        squatter.cancel()

@@ -3,10 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from neurons.compare.dealer import longest_row
-from neurons.compare.result import Gap, Level, Pair, Result
-from neurons.compare.tally import LEVEL_ROWS, is_measured, neighbours, telling_pairs, widening
-from neurons.scoring.paired import LEAST_ROWS, standard_errors
+from neurons.report.comparison import (
+    Comparison,
+    Gap,
+    Level,
+    Pair,
+    blames_cut,
+    is_measured,
+    neighbours,
+    telling_pairs,
+)
+from neurons.scoring.paired import LEAST_ROWS, LEVEL_ROWS, standard_errors, widening
 from utils.log import many
 
 MOST_ROWS = 10**7  # beyond this, more text is no way to settle a pair
@@ -14,6 +21,7 @@ STOPS = {
     "decided": "Decided",
     "limit": "Stopped at its limit",
     "text": "Ran out of text",
+    "tokenizer": "Stopped, since no more text could settle it,",
     "interrupted": "Interrupted",
     "failed": "Stopped by a failure",
 }
@@ -31,7 +39,7 @@ def amount(size: float) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
 
 
-def progress(result: Result) -> list[str]:
+def progress(result: Comparison) -> list[str]:
     """A line for each neighbouring pair, or for an entrant alone."""
     lead = f"{result.rows:>4} rows, {amount(max(each.shown for each in result.entrants)):>6}"
     if len(result.entrants) == 1:
@@ -45,7 +53,7 @@ def progress(result: Result) -> list[str]:
     return lines
 
 
-def extent(result: Result) -> str:
+def extent(result: Comparison) -> str:
     return (
         f"{STOPS[result.stopped]}{_limit(result)} after {many(result.rows, 'row')}, "
         f"with {amount(result.bytes)} scored. "
@@ -53,17 +61,17 @@ def extent(result: Result) -> str:
     )
 
 
-def _limit(result: Result) -> str:
+def _limit(result: Comparison) -> str:
     if result.stopped != "limit":
         return ""
     terms = result.terms
     room = terms.max_bytes - max(each.shown for each in result.entrants)
-    least = max(1, len(terms.domains)) * longest_row(terms.context_bytes, terms.span_bytes)
+    least = max(1, len(terms.domains)) * (terms.context_bytes + 1.25 * terms.span_bytes + 64)
     timed_out = terms.max_seconds and room >= least
     return f" of {terms.max_seconds:g} s" if timed_out else f" of {amount(terms.max_bytes)} shown"
 
 
-def headline(result: Result) -> str:
+def headline(result: Comparison) -> str:
     finished = [each for each in result.entrants if each.status == "ok"]
     if not finished or finished[0].bpb is None or len(finished) == 1 < len(result.entrants):
         return "There is no verdict."
@@ -85,7 +93,7 @@ def headline(result: Result) -> str:
     return f"{names} are not yet told apart{place}."
 
 
-def findings(result: Result) -> Iterator[str]:
+def findings(result: Comparison) -> Iterator[str]:
     """What stands behind the headline, and what it would take to settle the rest."""
     for pair in telling_pairs(result):
         yield from _pair_findings(result, pair)
@@ -102,7 +110,7 @@ def findings(result: Result) -> Iterator[str]:
                     yield f"To measure it{where} to within the margin would take {needed}."
 
 
-def caveats(result: Result) -> Iterator[str]:
+def caveats(result: Comparison) -> Iterator[str]:
     """What rests on the referee's word, or on an assumption."""
     parties = result.terms.entrants
     if local := [party.name for party in parties if not party.address]:
@@ -114,11 +122,17 @@ def caveats(result: Result) -> Iterator[str]:
         yield f"Failed, by the referee's word, and did not sign to the end: {_listed(failed)}."
     if held := [party.name for party in parties if party.key_held or party.hotkey == result.terms.referee]:
         yield f"The referee also held the key of {_listed(held)}."
+    if cut := [party.name for party in parties if party.undeclared_cut]:
+        yield f"With no tokenizer.json, cut by longest match, which can cost 25% of the bits: {_listed(cut)}."
+    if result.terms.public_text:
+        yield "The text is public, so any entrant may have seen it."
+    elif result.reused_text:
+        yield "Text was reused, so a server may have been sent these rows before."
     if result.assumes_no_collusion:
         yield "The servers saw the same rows, so the result assumes that no two of them collude."
 
 
-def _pair_findings(result: Result, pair: Pair) -> Iterator[str]:
+def _pair_findings(result: Comparison, pair: Pair) -> Iterator[str]:
     for domain, gap in [("", pair), *pair.domains.items()]:
         if gap.gap is None:
             continue
@@ -127,6 +141,8 @@ def _pair_findings(result: Result, pair: Pair) -> Iterator[str]:
         size = f"{figure(abs(gap.gap), gap.gap_ci)} bits per byte"
         if gap.verdict == "level":
             yield f"{where}{ahead} and {behind} are level: their gap, {size}, is under the margin."
+        elif gap.verdict == "undecided" and blames_cut(result, pair, domain):
+            yield f"{where}{ahead} leads {behind} by {size}, which a cut by longest match could have caused."
         elif gap.verdict == "undecided":
             needed = _to_settle(result, domain, gap)
             yield (
@@ -137,14 +153,14 @@ def _pair_findings(result: Result, pair: Pair) -> Iterator[str]:
             yield f"{where}{ahead} is better than {behind}, by {size}."
 
 
-def _to_settle(result: Result, domain: str, gap: Gap) -> str:
+def _to_settle(result: Comparison, domain: str, gap: Gap) -> str:
     assert gap.gap is not None and gap.gap_ci is not None
     size, margin = abs(gap.gap), result.margin
     target, least = (size, LEAST_ROWS) if size >= margin else (margin - size, LEVEL_ROWS)
     return _text_needed(result, domain, gap.rows, gap.gap_ci, target, least)
 
 
-def _text_needed(result: Result, domain: str, rows: int, width: float, target: float, least: int) -> str:
+def _text_needed(result: Comparison, domain: str, rows: int, width: float, target: float, least: int) -> str:
     """The text at which an interval of `width` over `rows` would have narrowed to `target`."""
     alpha, needed = result.terms.alpha, max(least, rows + 1)
 

@@ -1,25 +1,31 @@
-"""An entrant that is somebody's server."""
+"""The entrants of a comparison: somebody's server, or a model whose weights are at hand."""
 
 import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from loguru import logger
 
-from neurons.compare.result import Party, Score, Terms, statement
-from neurons.compare.rows import DealtRow
+from neurons.compare.result import row_record, statement
+from neurons.config.caller import parse_server, require_pinned
+from neurons.engine.worker import Worker
 from neurons.model.names import local_path
+from neurons.report.comparison import Party, Score, Terms
+from neurons.sampling.rows import Row
 from neurons.scoring.retry import BusyRetry
 from neurons.scoring.sandbox import SandboxedSegmenter
 from neurons.scoring.stream import BitCounter, play
-from protocol.endpoint import Endpoint, split_address
+from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind, InputError, QueryError
 from protocol.identity import Hotkey, is_address, verify
 from protocol.rpc.auth import NONCE_BYTES
 from protocol.rpc.dendrite import Connection, Dendrite
 from protocol.rpc.receipts import SERIES_BYTES, ClaimedRow, Ticket, to_microbits
 from protocol.synapse import MAX_VOCABULARY_BYTES
+
+if TYPE_CHECKING:
+    from neurons.model.backend import Backend
 
 T = TypeVar("T")
 
@@ -32,19 +38,31 @@ SIGNATURE_BYTES = 64
 
 def parse_endpoint(entrant: str) -> Endpoint | None:
     """None for what is not HOST:PORT or HOTKEY@HOST:PORT, and so names a model."""
-    hotkey, pinned, address = entrant.rpartition("@")
+    hotkey, _, address = entrant.rpartition("@")
     like_server = re.search(r":\d+$|^\d+(\.\d+){3}(:|$)", address) or is_address(hotkey)
-    if not like_server or local_path(entrant):
-        return None
-    if pinned and not is_address(hotkey):
-        raise InputError(
-            f"{entrant}: what stands before the @ is not a hotkey. Copy it from the server's ready line."
-        )
-    try:
-        split_address(address)
-    except QueryError as error:
-        raise InputError(f"{error.detail}. A server is written as 203.0.113.7:8091.") from None
-    return Endpoint(address, hotkey or None)
+    return parse_server(entrant) if like_server and not local_path(entrant) else None
+
+
+class LocalEntrant:
+    """It pays the bits that it would pay as a server."""
+
+    def __init__(self, name: str, model: "Backend", worker: Worker) -> None:
+        self.party = Party(name=name, model=name, undeclared_cut=model.tokenizer.vocabulary.undeclared_cut)
+        self.shown = 0
+        self._model, self._worker = model, worker
+
+    async def score(self, terms: Terms, number: int, rows: Sequence[Row]) -> Score:
+        from neurons.scoring.bits import bits  # servers alone need no torch
+
+        self.shown += sum(row.size for row in rows)
+        try:
+            costs = await self._worker.run(bits(self._model, rows), 0)
+        except QueryError:
+            raise
+        except Exception as error:
+            # As on a server: running out of memory ends this entrant's part, and the others finish.
+            raise QueryError(FailureKind.SERVER_ERROR, f"{type(error).__name__}: {error}") from error
+        return Score(microbits=to_microbits(cost.bits.sum() for cost in costs))
 
 
 class RemoteEntrant:
@@ -58,12 +76,16 @@ class RemoteEntrant:
         self._timeout = timeout
         self._series: bytes | None = None
 
-    async def score(self, terms: Terms, number: int, rows: Sequence[DealtRow]) -> Score:
+    async def score(self, terms: Terms, number: int, rows: Sequence[Row]) -> Score:
         vocabulary, size = self._segmenter.vocabulary, sum(row.size for row in rows)
         counter = BitCounter(await self._segmenter.cut([(row.context, row.span) for row in rows]))
+        if self._segmenter.has_failed:
+            raise QueryError(
+                FailureKind.BAD_REPLY, "its tokenizer.json failed, or passed its cap on time or memory"
+            )
         if not len(counter.live):
             raise QueryError(FailureKind.BAD_REPLY, "its vocabulary spells none of the text")
-        ticket = Ticket(terms.id, number) if self.party.signs else None
+        ticket = Ticket(terms.id, number)
         patience = TURN_SECONDS + TURN_SECONDS_A_BYTE * size
         async with contextlib.AsyncExitStack() as stack:
             stream = await _unless_busy(
@@ -76,8 +98,6 @@ class RemoteEntrant:
             self.shown += size  # from here on the challenge cannot be tried again
             await play(stream, vocabulary, [row.context for row in rows], counter)
             microbits = to_microbits(counter.bits)
-            if not ticket:
-                return Score(microbits=microbits)
             claim = [
                 ClaimedRow(r.domain, r.context, r.span, cost) for r, cost in zip(rows, microbits, strict=True)
             ]
@@ -85,7 +105,7 @@ class RemoteEntrant:
         self._series = self._series or series
         if series == self._series and (len(series), len(signature)) == (SERIES_BYTES, SIGNATURE_BYTES):
             score = Score(microbits=microbits, series=series.hex(), signature=signature.hex())
-            signed = statement(terms, self.party, number, [row.record() for row in rows], score)
+            signed = statement(terms, self.party, number, [row_record(row) for row in rows], score)
             if verify(signed.server, signed.text(), signature):
                 return score
         raise QueryError(FailureKind.UNAUTHENTICATED, "its receipt is not for this challenge")
@@ -100,6 +120,7 @@ async def enter_server(endpoint: Endpoint, referee: Hotkey, timeout: float) -> A
             connection = await stack.enter_async_context(
                 dendrite.connect(endpoint, max_reply_bytes=MAX_VOCABULARY_BYTES)
             )
+            require_pinned(endpoint, connection.hotkey)
             # A comparison belongs to no network, so each server is called in its own.
             dendrite.network, dendrite.timeout = connection.network, DECLARE_SECONDS
             segmenter = SandboxedSegmenter(
@@ -116,7 +137,8 @@ async def enter_server(endpoint: Endpoint, referee: Hotkey, timeout: float) -> A
             address=endpoint.address,
             hotkey=connection.hotkey,
             session=connection.session.hex(),
-            signs="ComparisonStream" in connection.calls,
+            signs=True,
+            undeclared_cut=segmenter.vocabulary.undeclared_cut,
         )
         yield RemoteEntrant(party, connection, segmenter, timeout)
 
