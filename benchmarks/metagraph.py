@@ -24,7 +24,7 @@ from protocol.network.consensus import yuma
 from protocol.network.metagraph import build_metagraph
 from protocol.registry.base import parse
 from protocol.registry.sqlite import SqliteRegistry
-from protocol.rpc.tls import Credentials
+from protocol.rpc.transport import Credentials
 
 SIZES = (256, 2_560)
 VALIDATORS = 16

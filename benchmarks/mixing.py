@@ -10,7 +10,7 @@ from neurons.model.loading import load_model
 from neurons.scoring import credit
 from neurons.scoring.topk_losses import next_probabilities
 from neurons.server.responder import Responder
-from protocol.client.pool import mix
+from protocol.client import mix
 from protocol.synapse import Query
 from protocol.vocab.standard import standard_vocabulary
 from tests.support import DISTILGPT2, GPT2, PYTHIA

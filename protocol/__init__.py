@@ -5,7 +5,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from protocol.client.generation import generate
+    from protocol.client import generate
     from protocol.endpoint import Endpoint
     from protocol.errors import FailureKind, QueryError
     from protocol.identity import Hotkey
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Dendrite", "Endpoint", "FailureKind", "Hotkey", "Query", "QueryError", "Reply", "generate"]
 
-_MODULES = ["errors", "endpoint", "identity", "synapse", "rpc.dendrite", "client.generation"]
+_MODULES = ["errors", "endpoint", "identity", "synapse", "rpc.dendrite", "client"]
 
 
 def __getattr__(name: str) -> Any:

@@ -145,7 +145,7 @@ class Turn(_message.Message):
     receipt: Receipt
     def __init__(self, accept: _Optional[_Union[Signed, _Mapping]] = ..., log_probabilities: _Optional[bytes] = ..., seal: _Optional[_Union[Signed, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
 
-class Ticket(_message.Message):
+class Opening(_message.Message):
     __slots__ = ("vocabulary_digest", "comparison", "number")
     VOCABULARY_DIGEST_FIELD_NUMBER: _ClassVar[int]
     COMPARISON_FIELD_NUMBER: _ClassVar[int]

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import functools
 
-from neurons.config.gateway import GatewaySettings
-from neurons.gateway.directory import Directory
-from neurons.gateway.router import Router
-from neurons.gateway.serve import serve
+from neurons.config.web import GatewaySettings
+from neurons.gateway.app import serve
+from neurons.gateway.router import Directory, Router
 from protocol import Dendrite
 from protocol.rpc.generation import FinishReason, GenerationRequest, Piece
 from tests.network import model_service, serving

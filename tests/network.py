@@ -8,8 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from neurons.commands.core_validator import CoreValidator
 from neurons.config import network as config
-from neurons.node.heartbeat import Heartbeat
-from neurons.node.membership import join
+from neurons.node.membership import Heartbeat, join
 from neurons.report.folder import state_folder
 from neurons.sampling.sampler import Sampler
 from neurons.scoring.examiner import Examiner

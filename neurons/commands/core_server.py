@@ -15,8 +15,7 @@ from neurons.engine.worker import Worker
 from neurons.model import memory
 from neurons.model.loading import load_model
 from neurons.model.names import kind_of, local_path, split_class
-from neurons.node.heartbeat import Heartbeat
-from neurons.node.membership import join
+from neurons.node.membership import Heartbeat, join
 from neurons.node.wallet import claim_hotkey
 from protocol.errors import InputError
 from protocol.storage import home
@@ -41,9 +40,7 @@ class CoreServer(Command):
     logging: Logging
 
     def run(self) -> None:
-        from neurons.server.listening import bind_port
-        from neurons.server.metrics import loss_observer
-        from neurons.server.serve import serve
+        from neurons.server.serve import bind_port, loss_observer, serve
         from utils.metrics import serve_metrics
 
         name = self.neuron.model_name

@@ -13,8 +13,7 @@ from neurons.config.network import NetworkSettings, RegistrySettings
 from neurons.node.membership import visit
 from neurons.report.folder import REPORT_FILE, read_report, state_folder
 from neurons.report.report import Report
-from neurons.views.names import full_name
-from neurons.views.prose import print_lines
+from neurons.views.prose import full_name, print_lines
 from protocol.errors import InputError
 from utils.log import duration
 from utils.settings import Command

@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from neurons.config import gateway as config
 from neurons.config import validator
 from neurons.config.caller import Address, CallerWallet
 from neurons.config.common import Logging
 from neurons.config.network import NetworkSettings, RegistrySettings
+from neurons.config.web import GATEWAY_PORT, GatewaySettings
 from neurons.node.membership import visit
 from protocol.endpoint import is_loopback
 from protocol.errors import InputError
@@ -18,7 +18,7 @@ from utils.settings import Command
 class Gateway(Command):
     """Serve the network's models through the OpenAI API."""
 
-    gateway: config.GatewaySettings
+    gateway: GatewaySettings
     address: list[Address] = Field(default_factory=list)
     """Use these servers, each HOST:PORT, in place of the registry's. The first is `best`."""
     dendrite: validator.DendriteSettings
@@ -28,9 +28,8 @@ class Gateway(Command):
     logging: Logging
 
     def run(self) -> None:
-        from neurons.gateway.directory import Directory
-        from neurons.gateway.router import Router
-        from neurons.gateway.serve import serve
+        from neurons.gateway.app import serve
+        from neurons.gateway.router import Directory, Router
         from protocol.rpc.dendrite import Dendrite
 
         settings = self.gateway
@@ -41,7 +40,7 @@ class Gateway(Command):
             )
         signer = self.wallet.signer()
         with (
-            bind_free(listening_socket, settings.ip, settings.port, config.FIRST_PORT, "gateway") as listener,
+            bind_free(listening_socket, settings.ip, settings.port, GATEWAY_PORT, "gateway") as listener,
             visit(self.registry, self.network) as membership,
         ):
             dendrite = Dendrite(signer, network=membership.id, timeout=self.dendrite.timeout)

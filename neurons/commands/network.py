@@ -1,21 +1,27 @@
-"""logitnet network create, and logitnet network stake."""
+"""logitnet network create, network stake and registry serve: a founder's commands."""
 
 import contextlib
+import threading
+import time
 from pathlib import Path
 from typing import Annotated, ClassVar
 
 from filelock import FileLock
+from loguru import logger
 from pydantic import Field
 
 from neurons.config.common import Logging, UserPath, Wallet
 from neurons.config.network import NetworkSettings, RegistrySettings
-from neurons.node.registries import open_registry
+from neurons.node.membership import Membership
+from neurons.node.registries import open_registry, peer_settings, url_flag
 from neurons.node.wallet import open_hotkey
 from protocol.errors import InputError
 from protocol.identity import Hotkey
 from protocol.network.charter import MAX_STAKE, Charter, Cutoff, Kappa, Name, WorkBits
 from protocol.network.consensus import ACTIVITY_CUTOFF, KAPPA
 from protocol.network.fields import HotkeyAddress, RecordError
+from protocol.registry.base import RegistryError
+from protocol.registry.dht import DhtRegistry, PeerProcess
 from protocol.storage import home, write_atomic
 from utils.settings import Command
 
@@ -124,3 +130,37 @@ def _write(path: Path, charter: Charter, *, replace: bool) -> None:
         write_atomic(path, charter.encode(), replace=replace)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from error
+
+
+class Serve(Command):
+    """Run a bootstrap peer of the DHT, and print the --registry.url that others should pass.
+
+    It is trusted with nothing, and the network goes on without it. With a charter it holds that
+    network's records alone, and keeps them across restarts.
+    """
+
+    registry: RegistrySettings
+    network: NetworkSettings
+    logging: Logging
+
+    def run(self) -> None:
+
+        def show(urls: list[str]) -> None:
+            if not self.registry.ip and "/127.0.0.1/" in url_flag(urls):
+                logger.info("Only this machine can join. For others, add --registry.ip 0.0.0.0")
+            print(f"Bootstrap peer ready. Join with: {url_flag(urls)}", flush=True)
+
+        charter = Charter.load(self.network.charter) if self.network.charter else None
+        with peer_settings(self.registry, charter) as settings:
+            if not charter:
+                with contextlib.closing(PeerProcess(settings)) as peer:
+                    show(peer.urls)
+                    threading.Event().wait()
+                return
+            with DhtRegistry(charter, settings) as registry:
+                show(registry.peer.urls)
+                membership = Membership(registry, self.registry.lifetime, self.network.charter)
+                while True:
+                    with contextlib.suppress(RegistryError):
+                        membership.follow_charter_file()
+                    time.sleep(1)

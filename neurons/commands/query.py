@@ -21,7 +21,7 @@ from utils.log import printable
 from utils.settings import Command
 
 if TYPE_CHECKING:
-    from protocol.client.pool import ServerPool
+    from protocol.client import ServerPool
 
 QUERY_FORMAT = 1
 ENDINGS = {"end": "the model ended the text", "length": "stopped at --max_tokens"}
@@ -53,7 +53,7 @@ class QueryCommand(Command):
     logging: Logging
 
     def run(self) -> None:
-        from protocol.client.pool import ServerPool
+        from protocol.client import ServerPool
         from protocol.rpc.dendrite import Dendrite
 
         with visit(self.registry, self.network) as membership:
@@ -76,7 +76,7 @@ class QueryCommand(Command):
             raise QueryError(error.kind, f"{error.detail}. Name a staked key with --wallet.hotkey.") from None
 
     async def _write(self, pool: "ServerPool") -> None:
-        from protocol.client.generation import Continuation
+        from protocol.client import Continuation
 
         pieces, text = Continuation(pool, self.prompt, self.max_tokens, self.temperature, self.seed), ""
         # In a terminal the prompt comes first, to be read on from; a pipe gets only what is new.

@@ -1,13 +1,18 @@
-"""logitnet table."""
+"""logitnet table, and logitnet dashboard: a validator's report, once or live."""
 
+import functools
 import json
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
+from loguru import logger
+
 from neurons.config import validator
-from neurons.config.common import JsonFlag, UserPath, Wallet
+from neurons.config.common import JsonFlag, Logging, UserPath, Wallet
+from neurons.config.web import DashboardSettings
 from neurons.report.folder import find_folder, read_report
 from protocol.errors import InputError
 from protocol.storage import write_atomic
@@ -42,7 +47,7 @@ class Table(Command):
         folder = find_folder(self.wallet)
         report = read_report(folder)
         if self.html:
-            from neurons.node.observer import stored_snapshot
+            from neurons.node.registries import stored_snapshot
             from neurons.report.history import History
             from neurons.views.dashboard.pages import ranking_page
 
@@ -72,3 +77,24 @@ def _write(flag: str, path: Path, text: str) -> None:
         raise
     except OSError as error:
         raise InputError(f"{flag}: cannot write {path}: {error.strerror}.") from None
+
+
+class Dashboard(Command):
+    """Serve the dashboard of a running or stopped validator."""
+
+    dashboard: DashboardSettings
+    wallet: Wallet
+    logging: Logging
+
+    def run(self) -> None:
+        from neurons.views.dashboard.server import serve_dashboard
+
+        # Cached, so that the page stays with one validator where several take turns to report.
+        folder = functools.cache(lambda: find_folder(self.wallet))
+        try:
+            folder()
+        except InputError as error:
+            logger.warning(f"Waiting for a report: {error}")
+        with serve_dashboard(self.dashboard, folder):
+            while True:
+                signal.pause()

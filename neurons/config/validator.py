@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from neurons.config.common import Compute, Logging, Prometheus, UserPath, Wallet
-from neurons.config.dashboard import DashboardSettings
 from neurons.config.dataset import ValidatorDataset
 from neurons.config.network import NetworkSettings, RegistrySettings
+from neurons.config.web import DashboardSettings
 from protocol.errors import InputError, QueryError
 from protocol.network.fields import HotkeyAddress
 from protocol.synapse import DEFAULT_LM_TOPK, DEFAULT_NEXT_TOPK, MAX_ROWS, STANDARD_VOCAB_SIZE, Query

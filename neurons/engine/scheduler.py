@@ -19,7 +19,6 @@ from utils.jobs import Job, once
 CACHE_BYTES, CACHE_TOKENS, CACHE_ROWS = 2 << 30, 8_192, 64
 FREE_SHARE = 0.7  # but no more than this much of what a GPU has left; the rest is for the passes
 HEADROOM = 64  # columns of cache set aside, at first and each time that they run out
-PAGED_ROWS = 16  # in a batch, where batches share a pass anyway; so no more is dropped than need be
 MAX_GENERATIONS = 64  # running at once, which bounds the length of a pass
 LEAST_RIDERS = 4  # rows of generation that may join a pass of streams, or half as many as it has
 STEP_TOKENS = 24  # a pass takes about as long as reading this many tokens of a prompt
@@ -123,7 +122,7 @@ class Scheduler:
             if not (generates and batch and batch.model is request.model and batch.owner.rank == GENERATION):
                 batch = None
             for sequence in sorted(request.unread, key=lambda sequence: len(sequence.tokens)):
-                if not batch or (batch.model.shares_steps and batch.rows == PAGED_ROWS):
+                if not (batch and batch.takes(sequence)):
                     batch = Batch(request.model)
                 if not self._place(sequence, batch):
                     batch = None
@@ -175,11 +174,10 @@ class Scheduler:
         self._wasted *= len(batches) > 1
         if len(batches) + bool(waiting) < 2 or not all(batch.decoder for batch in batches):
             return
-        longest = max(
-            len(each.tokens) + min(HEADROOM, each.request.tokens_left) for each in running + waiting
-        )
+        model, lengths = requests[0].model, [len(each.tokens) for each in running + waiting]
         room = self.limit - self.cached_bytes + sum(batch.size for batch in batches)
-        if len(requests) > MAX_GENERATIONS or requests[0].model.cache_bytes(len(requests), longest) > room:
+        fits = model.cache_bytes(len(requests), max(lengths) + HEADROOM) <= room
+        if len(requests) > MAX_GENERATIONS or not (fits and model.shares_cache(min(lengths), max(lengths))):
             return
         # Newcomers must be read anyway, and reading as much again at most doubles their wait.
         credit = self._wasted + sum(len(each.tokens) for each in waiting)

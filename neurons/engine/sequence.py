@@ -9,6 +9,8 @@ from torch import Tensor
 
 from neurons.model.backend import Backend, Decoder, Step
 
+PAGED_ROWS = 16  # in a batch, where batches share a pass anyway; so no more is dropped than need be
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -98,6 +100,11 @@ class Batch:
     @property
     def size(self) -> int:
         return self.model.cache_bytes(self.rows, self.capacity)
+
+    def takes(self, sequence: Sequence) -> bool:
+        lengths = [len(each.tokens) for each in (*self.sequences, sequence)]
+        is_full = self.model.shares_steps and self.rows == PAGED_ROWS
+        return not is_full and self.model.shares_cache(min(lengths), max(lengths))
 
     def next_step(self) -> Step:
         assert self.decoder

@@ -1,10 +1,12 @@
-"""The routes: OpenAI's under /v1, and those of vLLM's tokenizer, which lm-evaluation-harness uses."""
+"""The gateway: its routes, and its life from listening until open requests have had a moment to end."""
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Coroutine
 from typing import Any
 
+from loguru import logger
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -13,14 +15,16 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from neurons.config.gateway import GatewaySettings
-from neurons.gateway.choices import ChatChoice, Choice, Json, TextChoice
-from neurons.gateway.directory import BEST, Listing
+from neurons.config.web import GatewaySettings
 from neurons.gateway.errors import ApiError
 from neurons.gateway.guard import Guard, read_body
 from neurons.gateway.parameters import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
-from neurons.gateway.replies import Reply
-from neurons.gateway.router import Router
+from neurons.gateway.replies import ChatChoice, Choice, Json, Reply, TextChoice
+from neurons.gateway.router import BEST, Listing, Router
+from protocol.endpoint import is_loopback
+from utils.web import WebServer, url
+
+GRACE_SECONDS = 2
 
 EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -146,3 +150,25 @@ def _error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "The body ended early.").response()
     return ApiError(500, f"{type(error).__name__}; the gateway's log has the cause.").response()
+
+
+async def serve(router: Router, settings: GatewaySettings, listener: socket.socket) -> None:
+    server = WebServer(application(router, settings))
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        servers = await router.directory.servers()
+        best = f"best is {servers[0].name}" if servers else "no server is registered yet"
+        logger.info(f"Gateway ready: {url(settings.ip, listener)}/v1 ({best})")
+        if len(servers) > 1 and servers[0].incentive == 0:
+            logger.warning("No validator has ranked the servers yet, so best is the first that registered")
+        if not is_loopback(settings.ip):
+            logger.warning("HTTP is not encrypted: the key and the text can be read on the way here.")
+        await asyncio.shield(serving)
+    finally:
+        server.should_exit = True
+        await asyncio.wait([serving], timeout=GRACE_SECONDS)
+        # A request whose connection ends gives up its work.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await serving
+        logger.info("Gateway stopped")

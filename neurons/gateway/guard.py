@@ -6,9 +6,9 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from neurons.config.gateway import GatewaySettings
+from neurons.config.web import GatewaySettings
 from neurons.gateway.errors import ApiError
-from utils.hosts import is_our_host
+from utils.web import is_our_host
 
 MAX_BODY_BYTES = 4 << 20
 

@@ -76,7 +76,11 @@ class Backend(ABC):
 
     @abstractmethod
     def prefill(self, rows: Sequence[Sequence[int]], capacity: int) -> Job[Decoder]:
-        """Read begun rows that fit the window, leaving room for `capacity` columns."""
+        """Read begun rows that fit the window and can share a cache, leaving room for `capacity` columns."""
+
+    def shares_cache(self, shortest: int, longest: int) -> bool:
+        """Whether rows of these lengths may be prefilled together."""
+        return True
 
     def step_together(self, steps: Sequence[Step]) -> None:
         """Step several of its decoders. A back end may override this, to read its weights once for all."""

@@ -1,9 +1,10 @@
-"""A neuron's membership of a network: announcing itself, publishing weights, reading the metagraph."""
+"""A neuron's membership of a network: announcing itself, keeping that alive, and reading the metagraph."""
 
+import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from protocol.endpoint import is_loopback, split_address
 from protocol.errors import InputError
 from protocol.formats import Damaged, Format
 from protocol.identity import Hotkey
-from protocol.network import addresses, records, work
+from protocol.network import records, work
 from protocol.network.charter import LOCAL_NETWORK, Charter
 from protocol.network.consensus import ACTIVITY_CUTOFF, BLOCK_SECONDS
 from protocol.network.fields import RecordError
 from protocol.network.metagraph import Metagraph, build_metagraph
+from protocol.network.records import may_dial
 from protocol.registry.base import Registry, RegistryError
 from protocol.storage import home, write_atomic
+
+POLL_SECONDS = 2
 
 REGISTRATION = Format()
 NONCES_A_TRY = 1 << 16
@@ -92,7 +96,7 @@ class Membership:
 
     def may_dial(self, address: str) -> bool:
         allow_private = self._charter.allow_private if self._charter else not self.chartered
-        return addresses.may_dial(address, allow_private=allow_private)
+        return may_dial(address, allow_private=allow_private)
 
     def _announce(self, hotkey: Hotkey, **fields: Any) -> bool:
         """True if this is news, not a renewal."""
@@ -178,3 +182,56 @@ def visit(registry: config.RegistrySettings, network: config.NetworkSettings) ->
     charter = Charter.load(network.charter) if network.charter else None
     with open_registry(registry, charter, visitor=True) as opened:
         yield Membership(opened, registry.lifetime)
+
+
+class Heartbeat:
+    """The renewal of a neuron's record. Registry trouble is ridden out with the last metagraph."""
+
+    metagraph: Metagraph
+
+    def __init__(self, membership: Membership, hotkey: Hotkey) -> None:
+        self.membership = membership
+        self.hotkey = hotkey
+
+    async def refresh(self) -> Metagraph:
+        try:
+            self.metagraph = await asyncio.to_thread(self.membership.metagraph)
+        except RegistryError as error:
+            if not hasattr(self, "metagraph"):
+                raise
+            logger.warning(f"Cannot read the registry: {error}")
+        return self.metagraph
+
+    @contextlib.asynccontextmanager
+    async def announced(self, announce: Callable[[], None]) -> AsyncIterator[None]:
+        renewing = None
+        try:
+            await attempt("announce this neuron", announce)
+            await self.refresh()
+            renewing = asyncio.create_task(self._renew(announce))
+            yield
+        finally:
+            if renewing:
+                renewing.cancel()
+            await attempt("withdraw this neuron", lambda: self.membership.withdraw(self.hotkey))
+
+    async def _renew(self, announce: Callable[[], None]) -> None:
+        period = self.membership.refresh_seconds
+        due = time.monotonic() + period
+        while True:
+            await asyncio.sleep(min(period, POLL_SECONDS))
+            with logger.catch(message="Cannot renew this neuron's record, and will try again"):
+                if time.monotonic() >= due and await attempt("announce this neuron", announce):
+                    due = time.monotonic() + period
+            with logger.catch(message="Cannot read the metagraph, and will try again"):
+                await self.refresh()
+
+
+async def attempt(what: str, action: Callable[[], None]) -> bool:
+    """Run a blocking registry call off the event loop; false, with a warning, if it failed."""
+    try:
+        await asyncio.to_thread(action)
+    except RegistryError as error:
+        logger.warning(f"Cannot {what}: {error}")
+        return False
+    return True

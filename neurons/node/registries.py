@@ -1,6 +1,7 @@
-"""From settings to an open registry: which kind, which files, and where its DHT peer listens."""
+"""From settings to an open registry; or a look at the files that this machine's neurons keep of one."""
 
 import contextlib
+import functools
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,10 +14,11 @@ from neurons.config import network as config
 from protocol.endpoint import is_loopback
 from protocol.errors import InputError
 from protocol.network.charter import LOCAL_NETWORK, Charter
-from protocol.registry.base import Registry
+from protocol.network.metagraph import Snapshot
+from protocol.registry.base import Registry, RegistryError
 from protocol.registry.contacts import URL
 from protocol.registry.dht import DhtRegistry, PeerSettings
-from protocol.registry.sqlite import open_embedded
+from protocol.registry.sqlite import SqliteRegistry, embedded_path, open_embedded
 from protocol.storage import home
 from utils.ports import bind_free, listening_socket
 
@@ -124,3 +126,17 @@ def _reserve(ip: str, port: int) -> socket.socket:
     with listening_socket(ip, port) as probe, socket.socket(probe.family, socket.SOCK_DGRAM) as lock:
         lock.bind(probe.getsockname())
         return lock.dup()
+
+
+def stored_snapshot(network: str) -> Snapshot | None:
+    """From the embedded registry or the DHT's mirror, whichever was written last; None if neither opens."""
+    with contextlib.suppress(OSError, InputError, RegistryError):
+        if paths := [path for path in (embedded_path(network), mirror_path(network)) if path.exists()]:
+            return _open(max(paths, key=lambda path: path.stat().st_mtime), network).snapshot()
+    return None
+
+
+@functools.cache
+def _open(path: Path, network: str) -> SqliteRegistry:
+    """Kept open, so that each record's signature is checked once."""
+    return SqliteRegistry(path, network, needs_work=path == mirror_path(network))

@@ -1,6 +1,7 @@
 """TextCausalLM and TextCausalLMNext, from one pass through the model on the worker's thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,11 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from neurons.model.backend import Backend, Places, require_finite
-from neurons.server.topk_replies import Chunk, LMAnswer, NextAnswer
-from neurons.server.translation import Boundary, Translator
-from protocol.synapse import LMReply, Query, Reply, probability
+from neurons.server.translation import NO_TOKEN, Boundary, Phrasebook, Translator
+from protocol.synapse import STANDARD_VOCAB_SIZE, LMReply, NextReply, Query, Reply, probability
 from protocol.vocab.standard import is_standard
 from utils.jobs import Job
+
+
+@dataclass(frozen=True)
+class Chunk:
+    places: Places  # [n]
+    probabilities: Tensor  # [n, the server's vocabulary]
+    phrasebook: Phrasebook | None  # None where the server's vocabulary is the standard one
 
 
 class Responder:
@@ -103,3 +110,108 @@ class Responder:
         )
         self.observe("native", own)
         self.observe("translated", standard)
+
+
+class NextAnswer:
+    """A TextCausalLMNext reply in the making. `lasts` holds the place of each row's last prediction."""
+
+    def __init__(self, lasts: Places, k: int) -> None:
+        self._lasts = lasts
+        self._k = k
+        self._rows: dict[int, tuple[NDArray[np.float32], NDArray[np.uint8], NDArray[np.uint16]]] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        found = np.flatnonzero(np.isin(chunk.places, self._lasts))
+        if not len(found):
+            return
+        probabilities, book = chunk.probabilities[found], chunk.phrasebook
+        if book is None:
+            values, ids = top_k(probabilities[:, :STANDARD_VOCAB_SIZE], self._k)
+        else:
+            probabilities[:, np.flatnonzero(book.lengths == 0)] = -1
+            values, ids = top_k(probabilities, min(self._k, int(np.count_nonzero(book.lengths))))
+        rows = np.searchsorted(self._lasts, chunk.places[found]).tolist()
+        for row, top, own in zip(rows, values.cpu().numpy(), ids.cpu().numpy(), strict=True):
+            if book is None:
+                self._rows[row] = top, np.ones(len(own), np.uint8), own.astype(np.uint16)
+            else:
+                self._rows[row] = top, book.lengths[own], book.join(own)
+
+    def reply(self) -> NextReply:
+        probabilities, lengths, tokens = zip(
+            *(self._rows[row] for row in range(len(self._lasts))), strict=True
+        )
+        return NextReply(np.stack(probabilities), np.stack(lengths), np.concatenate(tokens))
+
+
+class LMAnswer:
+    """A TextCausalLM reply in the making. A position reads its place in `sources`, given bytes `seen`.
+
+    A source of -1 is a position before the model's first prediction: it lists nothing, which is uniform.
+    """
+
+    def __init__(self, sources: Places, seen: Sequence[bytes], k: int) -> None:
+        self._shape = (*sources.shape, k)
+        self._readers: dict[int, list[int]] = {}
+        for position, place in enumerate(sources.ravel().tolist()):
+            self._readers.setdefault(place, []).append(position)
+        self._seen = seen
+        self._k = k
+        self._probabilities = np.zeros((sources.size, k), np.float32)
+        self._tokens = np.zeros((sources.size, k), np.uint16)
+
+    def add(self, chunk: Chunk) -> None:
+        probabilities, book = chunk.probabilities, chunk.phrasebook
+        standard = probabilities
+        if book is not None:
+            first = torch.from_numpy(book.first).to(probabilities.device).expand_as(probabilities)
+            standard = probabilities.new_zeros(len(probabilities), NO_TOKEN + 1).scatter_add_(
+                1, first, probabilities
+            )
+        values, ids = (part.cpu().numpy() for part in top_k(standard[:, :STANDARD_VOCAB_SIZE], self._k))
+        for at, place in enumerate(chunk.places.tolist()):
+            for position in self._readers.get(place, ()):
+                seen = self._seen[position]
+                if not (book and seen and self._condition(position, probabilities[at], book, seen)):
+                    self._probabilities[position], self._tokens[position] = values[at], ids[at]
+
+    def _condition(self, position: int, probabilities: Tensor, book: Phrasebook, seen: bytes) -> bool:
+        """Share the mass among the tokens that go on past `seen`. False if the vocabulary has none."""
+        rest = book.continuations(seen)
+        mass = np.bincount(rest.groups, probabilities[rest.candidates].cpu().numpy())
+        if not mass.sum() > 0:
+            return False
+        top = np.argsort(mass)[-self._k :]
+        self._probabilities[position, : len(top)] = mass[top] / mass.sum()
+        self._tokens[position, : len(top)] = rest.following[top]
+        return True
+
+    def reply(self) -> LMReply:
+        return LMReply(self._probabilities.reshape(self._shape), self._tokens.reshape(self._shape))
+
+
+def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Values and their columns, both [rows, k].
+
+    On a CPU it takes two stages: the k largest values lie in the k groups with the largest maxima.
+    """
+    rows, columns = values.shape
+    size = int((columns / k) ** 0.5)
+    if values.device.type != "cpu" or size < 3:
+        chosen = _select(values, k)
+        return values.gather(1, chosen), chosen
+    # Group g is columns g, g + count, g + 2·count..., so that the maxima are taken a vector at a time.
+    count = columns // size
+    groups = _select(values[:, : size * count].unflatten(1, (size, count)).amax(1), k)
+    members = (groups[:, None] + count * torch.arange(size)[:, None]).flatten(1)
+    members = torch.cat([members, torch.arange(size * count, columns).expand(rows, -1)], 1)
+    finalists = values.gather(1, members)
+    chosen = _select(finalists, k)
+    return finalists.gather(1, chosen), members.gather(1, chosen)
+
+
+def _select(values: Tensor, k: int) -> Tensor:
+    # numpy selects with vector instructions but on one thread; torch, the other way round.
+    if values.device.type == "cpu" and torch.get_num_threads() <= 4:
+        return torch.from_numpy(np.argpartition(values.numpy(), -k, axis=1)[:, -k:])
+    return values.topk(k, sorted=False).indices

@@ -1,20 +1,26 @@
-"""A server's life: listen, announce, answer until stopped, withdraw."""
+"""A server's life: listen, announce an address that reaches it, answer until stopped, and withdraw."""
 
 import asyncio
-from typing import TYPE_CHECKING
+import socket
+from collections.abc import Callable
+from ipaddress import ip_address
+from typing import TYPE_CHECKING, TypeVar
 
+import psutil
 from loguru import logger
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Gauge
 
 from neurons.config import server as config
-from neurons.node.heartbeat import Heartbeat
-from neurons.server import listening
-from neurons.server.metrics import ServerMetrics
-from protocol.endpoint import Endpoint, join_address
+from neurons.node.membership import Heartbeat
+from protocol.endpoint import Endpoint, is_loopback, join_address
+from protocol.errors import QueryError
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.axon import Axon
-from protocol.rpc.tls import Credentials
-from utils.log import many
+from protocol.rpc.dendrite import Dendrite
+from protocol.rpc.transport import Credentials
+from utils.log import many, printable
+from utils.metrics import QueryMetrics
+from utils.ports import bind_free
 
 if TYPE_CHECKING:
     from neurons.server.service import ModelService
@@ -30,7 +36,7 @@ async def serve(
     settings: config.AxonSettings,
     registry: CollectorRegistry,
 ) -> None:
-    hotkey, membership, private = heartbeat.hotkey, heartbeat.membership, listening.is_private(settings)
+    hotkey, membership, private = heartbeat.hotkey, heartbeat.membership, is_private(settings)
     policy = Policy(
         open=private or neuron.open,
         allow=frozenset(neuron.allow),
@@ -52,10 +58,10 @@ async def serve(
     generator = service.generator if settings.max_generations else None
     credentials = Credentials.generate() if settings.tls or not private else None
     axon = Axon(service, hotkey, membership.id, admission, credentials, metrics.queries.observe, generator)
-    port = listening.bind_port(axon.bind, settings)
+    port = bind_port(axon.bind, settings)
     await axon.start()
     try:
-        address = join_address(listening.announced_ip(settings), settings.external_port or port)
+        address = join_address(announced_ip(settings), settings.external_port or port)
         async with heartbeat.announced(
             lambda: membership.announce_server(hotkey, service.model, address, axon.certificate)
         ):
@@ -64,7 +70,7 @@ async def serve(
                 f"Server ready: model {service.model}, hotkey {hotkey.address}, "
                 f"address {address}, precision {precision}{terms}"
             )
-            await listening.check_reachable(Endpoint(address, hotkey.address, axon.certificate))
+            await check_reachable(Endpoint(address, hotkey.address, axon.certificate))
             await asyncio.Event().wait()
     finally:
         await axon.stop(GRACE_SECONDS)
@@ -75,3 +81,76 @@ def _answered(policy: Policy) -> str:
     if policy.allow:
         return f", {many(len(policy.allow), 'listed caller')} only"
     return "" if policy.open else ", staked validators only"
+
+
+T = TypeVar("T")
+
+SELF_CHECK_SECONDS = 5
+
+
+def bind_port(bind: Callable[[str, int], T], settings: config.AxonSettings) -> T:
+    return bind_free(bind, settings.ip, settings.port, config.FIRST_PORT, "axon")
+
+
+def announced_ip(settings: config.AxonSettings) -> str:
+    """With a wildcard address, this machine's own: a public one if it has one."""
+    listening = ip_address(settings.ip)
+    if settings.external_ip or not listening.is_unspecified:
+        return settings.external_ip or settings.ip
+    families = (socket.AF_INET,) if listening.version == 4 else (socket.AF_INET, socket.AF_INET6)
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    own = [
+        ip_address(entry.address.partition("%")[0])
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in up and entry.family in families
+    ]
+    usable = [ip for ip in own if not ip.is_link_local] or [ip_address("127.0.0.1")]
+    return str(max(usable, key=lambda ip: (ip.is_global, not ip.is_loopback)))
+
+
+def is_private(settings: config.AxonSettings) -> bool:
+    """Whether only this machine can reach the server."""
+    return is_loopback(settings.ip) and is_loopback(settings.external_ip or settings.ip)
+
+
+async def check_reachable(endpoint: Endpoint) -> None:
+    try:
+        async with Dendrite(timeout=SELF_CHECK_SECONDS).connect(endpoint):
+            pass
+    except QueryError as error:
+        logger.warning(
+            f"The announced address {endpoint.address} does not reach this server from here ({error}). "
+            "Check --axon.external_ip, --axon.external_port and the firewall. Some routers cannot loop "
+            f"back; to be sure, run on another machine: logitnet check --address {endpoint.address}"
+        )
+
+
+class ServerMetrics:
+    def __init__(self, registry: CollectorRegistry, admission: Admission, hotkey: str, model: str) -> None:
+        info = Gauge("logitnet_server_info", "Who this server is.", ["hotkey", "model"], registry=registry)
+        info.labels(hotkey, printable(model)).set(1)
+        self.queries = QueryMetrics(
+            registry, "server", "Queries received.", "Time to answer a query, queueing included."
+        )
+        queue = Gauge("logitnet_server_queue", "Requests waiting or running.", registry=registry)
+        queue.set_function(lambda: len(admission.queue))
+        streams = Gauge("logitnet_server_streams", "Open streams.", registry=registry)
+        streams.set_function(lambda: len(admission.streams))
+        generations = Gauge("logitnet_server_generations", "Open calls to generate text.", registry=registry)
+        generations.set_function(lambda: len(admission.generations))
+        self.generation_cache = Gauge(
+            "logitnet_server_generation_cache_bytes", "The cache set aside for them.", registry=registry
+        )
+        self.incentive = Gauge(
+            "logitnet_server_incentive",
+            "This server's share by the validators' consensus.",
+            registry=registry,
+        )
+
+
+def loss_observer(registry: CollectorRegistry) -> Callable[[str, float], None]:
+    gauge = Gauge(
+        "logitnet_server_loss", "Nats a token in the last TextCausalLM.", ["kind"], registry=registry
+    )
+    return lambda kind, loss: gauge.labels(kind).set(loss)

@@ -13,11 +13,12 @@ from neurons.config.train import LocalTrain, TrainDataset
 from neurons.model.backend import Backend
 from neurons.model.transformers.backend import TransformersBackend
 from neurons.model.transformers.loading import load_pretrained
-from neurons.training import checkpoints, resume
+from neurons.training import checkpoints
 from neurons.training.data import TrainingText
 from neurons.training.errors import TrainingError, enough_memory
 from neurons.training.federation import Federation
 from neurons.training.loop import Progress, Round, Trainer
+from neurons.training.output import digest, identify
 from protocol.errors import InputError
 from utils.jobs import Job
 from utils.shuffle import seed_or_secret
@@ -38,7 +39,7 @@ class LocalTrainer:
         self._text = TrainingText(dataset, train)
         # Loaded now, since the server is not yet answering and no query has to wait for it.
         self._model, self._tokenizer = load_pretrained(name, compute)
-        self._base = resume.digest(dict(self._model.named_parameters()))
+        self._base = digest(dict(self._model.named_parameters()))
         # Named for the weights that it began from, so that another model never takes or replaces it.
         self._path = state_folder / f"trained-{self._base[:16]}.safetensors"
         self._kept = checkpoints.read_notes(self._path) if self._path.exists() else None
@@ -71,7 +72,7 @@ class LocalTrainer:
         if best is None:
             raise InputError("the held-out text has nothing to predict.")
         seed = seed_or_secret(self._dataset.seed)
-        run = resume.identify(trainer, self._base)
+        run = identify(trainer, self._base)
         if self._kept:
             base = {name: weight.detach().clone() for name, weight in trainer.weights.items()}
             yield None

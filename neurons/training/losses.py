@@ -1,16 +1,17 @@
-"""Rows of tokens become batches, and a batch becomes a loss."""
+"""From rows of tokens to batches, the targets that count in them, and their loss."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
 IGNORED = -100
+FNV_OFFSET = 2166136261
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,21 @@ def total_loss(model: PreTrainedModel, batch: TrainingBatch, *, half: bool = Fal
     # Some models use the layer's weights without calling it, and so give every position.
     logits = logits[scored] if logits.shape[:2] == scored.shape else logits.squeeze(0)
     return functional.cross_entropy(logits.float(), labels[scored], reduction="sum")
+
+
+FNV_PRIME = np.uint32(16777619)
+
+
+def context_hashes(tokens: ArrayLike, h: int) -> NDArray[np.uint32]:
+    """For each position, FNV-1a-32 of the `h` tokens before it: 4 little-endian bytes and 0xFF each."""
+    octets = np.ascontiguousarray(tokens, dtype="<u4").view(np.uint8).reshape(-1, 4)
+    hashes = np.full(len(octets), FNV_OFFSET, np.uint32)
+    for back in range(min(h, len(octets) - 1), 0, -1):
+        for octet in (*octets[:-back].T, np.uint8(0xFF)):
+            hashes[back:] = (hashes[back:] ^ octet) * FNV_PRIME
+    return hashes
+
+
+def dropped(tokens: ArrayLike, k: int, h: int) -> NDArray[np.bool_]:
+    """Which of a document's tokens take no loss: about one in `k`."""
+    return np.equal(context_hashes(tokens, h) % k, 0)

@@ -12,12 +12,12 @@ from loguru import logger
 
 from neurons.config.train import TrainDataset, TrainNeuron, TrainSettings
 from neurons.model.transformers.loading import load_pretrained
-from neurons.training import checkpoints, resume
+from neurons.training import checkpoints
 from neurons.training.data import TrainingText
 from neurons.training.errors import TrainingError, enough_memory
 from neurons.training.federation import Federation
 from neurons.training.loop import Progress, Round, Trainer, Update
-from neurons.training.output import Output, claim
+from neurons.training.output import Output, agree, claim, digest, find_checkpoint, identify
 from utils.jobs import finish
 from utils.progress import ProgressBar
 from utils.shuffle import seed_or_secret
@@ -69,14 +69,14 @@ class Run:
         self.trainer, self.settings, self.output = trainer, settings, output
         self.alone = trainer.federation.size == 1
         self.who = "" if self.alone else f"Participant {trainer.federation.rank}: "
-        self.identity = resume.identify(trainer, resume.digest(trainer.weights))
+        self.identity = identify(trainer, digest(trainer.weights))
         plan = trainer.plan
         shared = {
             "MODEL": self.identity["MODEL"],
             "--train.round_iterations": settings.round_iterations,
             "--train.epochs or --train.steps": plan.length,
         }
-        resume.agree(trainer.federation, shared)
+        agree(trainer.federation, shared)
         self.seed = seed_or_secret(seed)
         self.losses: dict[str, float | None] = dict.fromkeys(
             ["loss", "validation_before", "validation_after"]
@@ -85,7 +85,7 @@ class Run:
         self.yardstick = [trainer.data.validation.digest, len(trainer.data.validation)]
         self._describe()
         path = None
-        if found := resume.find_checkpoint(output, trainer, self.identity, seed):
+        if found := find_checkpoint(output, trainer, self.identity, seed):
             path, notes = found
             checkpoints.restore(path, trainer.state())
             self.seed, self.losses = notes["seed"], notes["losses"]

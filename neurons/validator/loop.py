@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from loguru import logger
 
 from neurons.config.validator import ValidatorSettings
-from neurons.node.heartbeat import Heartbeat, attempt
+from neurons.node.membership import Heartbeat, attempt
 from neurons.report.folder import REPORT_FILE, state_folder
 from neurons.report.report import Report
 from neurons.report.summary import encode, summarise
@@ -17,9 +17,8 @@ from neurons.sampling.supply import Finished
 from neurons.scoring.examiner import Examiner
 from neurons.scoring.outcome import Outcome
 from neurons.validator import scoreboard
-from neurons.validator.dealer import Deal, Dealer
+from neurons.validator.dealer import Deal, Dealer, Pacer
 from neurons.validator.metrics import ValidatorMetrics
-from neurons.validator.pacing import Pacer
 from neurons.validator.reporting import build_report
 from neurons.validator.rules import RULES
 from neurons.validator.title import Replay

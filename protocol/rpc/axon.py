@@ -20,14 +20,12 @@ from protocol.endpoint import join_address
 from protocol.errors import FailureKind, QueryError
 from protocol.identity import Hotkey, is_address
 from protocol.rpc import codec, generation_codec
-from protocol.rpc.admission import Admission, Policy
+from protocol.rpc.admission import Admission, Booking, Policy
 from protocol.rpc.auth import NONCE_BYTES, Exchange, RequestVerifier, Transcript
 from protocol.rpc.codec import REQUEST
 from protocol.rpc.generation import PULSE_SECONDS, GenerationRequest, Piece, Prompt, Tokenized
-from protocol.rpc.receipts import ClaimedRow, SeriesBook, Statement, decode_claim, decode_ticket
-from protocol.rpc.tls import Credentials
-from protocol.rpc.transport import MAX_DETAIL_CHARS, OPTIONS, SERVICE, STATUS, WIRE, other_wire
-from protocol.rpc.workload import Booking
+from protocol.rpc.receipts import ClaimedRow, SeriesBook, Statement, Ticket, decode_claim, decode_opening
+from protocol.rpc.transport import MAX_DETAIL_CHARS, OPTIONS, SERVICE, STATUS, WIRE, Credentials, other_wire
 from protocol.synapse import (
     MAX_REQUEST_BYTES,
     MAX_STREAM_SECONDS,
@@ -74,7 +72,7 @@ class NamedTokens(NamedTuple):
 
 
 class ReceiptSigner(Protocol):
-    """A server's own account of one ComparisonStream."""
+    """A server's own account of one challenge of a comparison."""
 
     def note(self, step: NamedTokens) -> None: ...
     async def confirm(self, contexts: Sequence[str], claim: Sequence[ClaimedRow]) -> None:
@@ -127,7 +125,6 @@ class Axon:
             "Forward": self._unary("Forward", self._forward),
             "Declare": self._unary("Declare", self._declare),
             "TextCausalLMStream": grpc.stream_stream_rpc_method_handler(self._stream),
-            "ComparisonStream": grpc.stream_stream_rpc_method_handler(self._comparison_stream),
         }
         if generator:
             handlers["Generate"] = grpc.unary_stream_rpc_method_handler(self._generate)
@@ -249,60 +246,38 @@ class Axon:
                         unfinished -= bool(piece and piece.finish)
 
     async def _stream(self, _: object, context: Context) -> None:
-        async with self._opened(context, "stream open") as (talk, exchange, digest, booking):
-            self._require_vocabulary(digest)
-            await self._converse(talk, exchange, booking)
-
-    async def _comparison_stream(self, _: object, context: Context) -> None:
-        async with self._opened(context, "comparison open") as (talk, exchange, body, booking):
-            digest, ticket = decode_ticket(body)
-            self._require_vocabulary(digest)
-            series, signer = self._series.spend(exchange.peer, ticket), self._service.signer()
-            contexts = await self._converse(talk, exchange, booking, signer)
-            claim = decode_claim((await talk.hear("claim")).claim)
-            await signer.confirm(contexts, claim)
-            statement = Statement(
-                referee=exchange.peer,
-                server=self._hotkey.address,
-                model=self._service.model,
-                session=exchange.session,
-                series=series,
-                ticket=ticket,
-                rows=[row.hashed() for row in claim],
-            )
-            signature = self._hotkey.sign(statement.text())
-            await talk.say(wire.Turn(receipt=wire.Receipt(series=series, signature=signature)))
-
-    @contextlib.asynccontextmanager
-    async def _opened(
-        self, context: Context, purpose: str
-    ) -> AsyncIterator[tuple["_StreamChannel", Exchange, bytes, Booking]]:
-        """An admitted stream, with the body of its opening. A busy server says so now, before any text."""
+        """A busy server says so before it is sent any text."""
         async with self._answering(context, "TextCausalLMStream") as call:
             talk = _StreamChannel(context, self._admission.policy.stream_idle_seconds)
             opening, workload = (await talk.hear("open")).open, self._admission.workload
-            async with self._admitted(call, "TextCausalLMStream", purpose, opening) as (exchange, body):
+            async with self._admitted(call, "TextCausalLMStream", "stream open", opening) as (exchange, body):
+                digest, ticket = decode_opening(body)
+                if digest != self._service.vocabulary.digest:
+                    raise QueryError(
+                        REQUEST, "the server's vocabulary is not the one that the caller expects"
+                    )
                 with workload.book(exchange.peer, call.stake, context.time_remaining()) as booking:
-                    yield talk, exchange, body, booking
-
-    def _require_vocabulary(self, digest: bytes) -> None:
-        if digest != self._service.vocabulary.digest:
-            raise QueryError(REQUEST, "the server's vocabulary is not the one that the caller expects")
+                    await self._converse(talk, exchange, booking, ticket)
 
     async def _converse(
-        self,
-        talk: "_StreamChannel",
-        exchange: Exchange,
-        booking: Booking,
-        signer: ReceiptSigner | None = None,
-    ) -> list[str]:
-        """A stream from its acceptance to its seal. Gives its contexts."""
+        self, talk: "_StreamChannel", exchange: Exchange, booking: Booking, ticket: Ticket | None
+    ) -> None:
+        """A stream from its acceptance to its seal, and in a comparison to its receipt."""
+        series, signer = (
+            (self._series.spend(exchange.peer, ticket), self._service.signer()) if ticket else (b"", None)
+        )
         await talk.say(wire.Turn(accept=exchange.seal("stream accept", b"")))
         contexts = codec.decode_contexts((await talk.hear("contexts")).contexts)
         with contextlib.closing(self._service.stream(contexts, booking.stake)) as predictor:
             await self._predict(talk, booking, predictor, len(contexts), signer)
         await talk.say(wire.Turn(seal=exchange.seal("stream seal", talk.transcript.digest)))
-        return contexts
+        if ticket and signer:
+            claim = decode_claim((await talk.hear("claim")).claim)
+            await signer.confirm(contexts, claim)
+            parties = exchange.peer, self._hotkey.address, self._service.model
+            statement = Statement(*parties, exchange.session, series, ticket, [row.hashed() for row in claim])
+            signature = self._hotkey.sign(statement.text())
+            await talk.say(wire.Turn(receipt=wire.Receipt(series=series, signature=signature)))
 
     async def _predict(
         self,

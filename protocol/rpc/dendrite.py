@@ -16,7 +16,7 @@ from protocol import wire_pb2 as wire
 from protocol.endpoint import Endpoint, is_loopback, split_address
 from protocol.errors import FailureKind, QueryError
 from protocol.identity import Hotkey
-from protocol.rpc import codec, generation_codec, tls
+from protocol.rpc import codec, generation_codec
 from protocol.rpc.auth import NONCE_BYTES, Exchange, Transcript
 from protocol.rpc.codec import REPLY
 from protocol.rpc.generation import (
@@ -28,8 +28,18 @@ from protocol.rpc.generation import (
     Tokenized,
     check_prompts,
 )
-from protocol.rpc.receipts import ClaimedRow, Ticket, encode_claim, encode_ticket
-from protocol.rpc.transport import ENVELOPE_BYTES, KIND, MAX_DETAIL_CHARS, OPTIONS, SERVICE, WIRE, other_wire
+from protocol.rpc.receipts import ClaimedRow, Ticket, encode_claim, encode_opening
+from protocol.rpc.transport import (
+    ENVELOPE_BYTES,
+    KIND,
+    MAX_DETAIL_CHARS,
+    OPTIONS,
+    SERVER_NAME,
+    SERVICE,
+    WIRE,
+    fetch_certificate,
+    other_wire,
+)
 from protocol.synapse import (
     MAX_REPLY_BYTES,
     MAX_STREAM_SECONDS,
@@ -85,7 +95,7 @@ class Dendrite:
 
             async with _failures(self.timeout):
                 if endpoint.certificate or not is_loopback(host):
-                    connection = await greet(endpoint.certificate or await tls.fetch_certificate(host, port))
+                    connection = await greet(endpoint.certificate or await fetch_certificate(host, port))
                 else:
                     try:
                         connection = await greet(b"")
@@ -93,7 +103,7 @@ class Dendrite:
                         if error.code() != grpc.StatusCode.UNAVAILABLE:
                             raise
                         # A server that listens on every address speaks TLS on loopback too.
-                        connection = await greet(await tls.fetch_certificate(host, port))
+                        connection = await greet(await fetch_certificate(host, port))
             yield connection
 
     async def _greet(
@@ -211,12 +221,11 @@ class Connection:
     ) -> AsyncIterator["Stream"]:
         """A stream that the server has accepted. `timeout` covers all of it, and `patience` each turn.
 
-        With a `ticket` it is a ComparisonStream, which ends in a receipt.
+        With a `ticket` it is a challenge of a comparison, and ends in a receipt.
         """
-        method = "ComparisonStream" if ticket else "TextCausalLMStream"
         # gRPC's deadline tells the server how long it has. Ours falls first, and names the failure.
         deadline = min(timeout, MAX_STREAM_SECONDS) + DEADLINE_SLACK_SECONDS
-        call: Any = self._channel.stream_stream(f"/{SERVICE}/{method}")(timeout=deadline)
+        call: Any = self._channel.stream_stream(f"/{SERVICE}/TextCausalLMStream")(timeout=deadline)
         try:
             async with _failures(timeout):
                 stream = Stream(call, self._exchange(), vocabulary, patience)
@@ -237,10 +246,8 @@ class Stream:
         self._transcript = Transcript()
 
     async def _open(self, ticket: Ticket | None) -> None:
-        purpose, body = "stream open", self._vocabulary.digest
-        if ticket:
-            purpose, body = "comparison open", encode_ticket(body, ticket)
-        turn = await self._play(wire.Move(open=self._exchange.seal(purpose, body)))
+        opening = self._exchange.seal("stream open", encode_opening(self._vocabulary.digest, ticket))
+        turn = await self._play(wire.Move(open=opening))
         self._exchange.open("stream accept", turn.accept)
 
     async def start(self, contexts: Sequence[str]) -> NDArray[np.float16]:
@@ -265,7 +272,7 @@ class Stream:
         return np.empty((0, self._vocabulary.buckets), np.float16)
 
     async def receipt(self, claim: Sequence[ClaimedRow]) -> tuple[bytes, bytes]:
-        """Show an ended ComparisonStream its spans. Gives the server's series and signature, unchecked."""
+        """Show an ended comparison's stream its spans. Gives the server's series and signature, unchecked."""
         receipt = (await self._play(wire.Move(claim=encode_claim(claim)))).receipt
         return receipt.series, receipt.signature
 
@@ -301,7 +308,7 @@ def _channel(endpoint: Endpoint, certificate: bytes, max_reply_bytes: int) -> gr
     target = f"dns:///{endpoint.address}"  # an address is never read as another of gRPC's schemes
     if not certificate:
         return grpc.aio.insecure_channel(target, options)
-    options.append(("grpc.ssl_target_name_override", tls.SERVER_NAME))
+    options.append(("grpc.ssl_target_name_override", SERVER_NAME))
     return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(certificate), options)
 
 

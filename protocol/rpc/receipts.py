@@ -95,15 +95,18 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def encode_ticket(vocabulary_digest: bytes, ticket: Ticket) -> bytes:
-    return wire.Ticket(vocabulary_digest=vocabulary_digest, **ticket._asdict()).SerializeToString()
+def encode_opening(vocabulary_digest: bytes, ticket: Ticket | None) -> bytes:
+    fields = ticket._asdict() if ticket else {}
+    return wire.Opening(vocabulary_digest=vocabulary_digest, **fields).SerializeToString()
 
 
-def decode_ticket(data: bytes) -> tuple[bytes, Ticket]:
-    """The digest of the vocabulary that the caller expects, and the ticket."""
-    message = parse(wire.Ticket, data, REQUEST)
-    require_within("bytes in a comparison's id", len(message.comparison), ID_BYTES, ID_BYTES)
-    return message.vocabulary_digest, Ticket(message.comparison, message.number)
+def decode_opening(data: bytes) -> tuple[bytes, Ticket | None]:
+    """The digest of the vocabulary that the caller expects, and the ticket of a comparison."""
+    message = parse(wire.Opening, data, REQUEST)
+    require_within("bytes in a comparison's id", len(message.comparison) or ID_BYTES, ID_BYTES, ID_BYTES)
+    return message.vocabulary_digest, Ticket(
+        message.comparison, message.number
+    ) if message.comparison else None
 
 
 def encode_claim(claim: Sequence[ClaimedRow]) -> wire.Claim:

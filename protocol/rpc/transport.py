@@ -1,6 +1,18 @@
-"""What axon and dendrite share of gRPC: names, options, and how a failure crosses the wire."""
+"""What axon and dendrite share: gRPC's names and options, how a failure crosses the wire, and TLS.
+
+Certificates are self-made. A hotkey's signature vouches for one, so no authority is needed.
+"""
+
+import asyncio
+import datetime
+import ssl
+from dataclasses import dataclass, field
+from typing import Self
 
 import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from protocol.errors import FailureKind, QueryError
 
@@ -30,3 +42,44 @@ def other_wire(*, server: int, caller: int) -> QueryError:
     older = "server" if server < caller else "caller"
     detail = f"the server and the caller run different versions of logitnet. Upgrade the {older}"
     return QueryError(FailureKind.VERSION, detail)
+
+
+SERVER_NAME = "logitnet"  # every certificate has this name; callers trust exactly one certificate
+
+
+@dataclass(frozen=True)
+class Credentials:
+    certificate: bytes  # PEM
+    key: bytes = field(repr=False)  # PEM; made at every start and never stored
+
+    @classmethod
+    def generate(cls) -> Self:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, SERVER_NAME)])
+        certificate = (
+            x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+            # The record that carries it expires; dates here would only turn a wrong clock into a riddle.
+            .not_valid_before(datetime.datetime(2000, 1, 1))
+            .not_valid_after(datetime.datetime(9999, 12, 31))
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
+            .sign(key, hashes.SHA256())
+        )
+        pem = serialization.Encoding.PEM
+        return cls(
+            certificate.public_bytes(pem),
+            key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+        )
+
+
+async def fetch_certificate(host: str, port: int) -> bytes:
+    """The certificate that a server shows. It proves nothing until its signed greeting repeats it."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    _, writer = await asyncio.open_connection(host, port, ssl=context, server_hostname=SERVER_NAME)
+    try:
+        shown = writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
+    finally:
+        writer.transport.abort()
+    return ssl.DER_cert_to_PEM_cert(shown).encode()

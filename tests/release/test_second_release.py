@@ -12,7 +12,7 @@ from neurons.cli import main
 from neurons.compare import Unsound, verify
 from neurons.compare.verification import find_rows
 from neurons.config.dataset import ValidatorDataset
-from neurons.model.transformers.tuning_cache import read_tuning
+from neurons.model.transformers.tuning import read_tuning
 from neurons.report.folder import read_report
 from neurons.sampling.rows import RowRequest
 from neurons.sampling.sampler import Sampler

@@ -9,8 +9,7 @@ import pytest
 
 from neurons.cli import COMMANDS, command_class
 from neurons.commands.core_server import CoreServer
-from neurons.commands.core_validator import CoreValidator
-from neurons.commands.localnet import Localnet
+from neurons.commands.core_validator import CoreValidator, Localnet
 from protocol.errors import InputError
 from utils.log import printable
 from utils.settings import leaves, to_flags

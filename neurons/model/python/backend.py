@@ -1,5 +1,6 @@
 """A predictor as a back end. Whatever it raises or returns, the result is logits or a named failure."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from neurons.model.backend import IMPOSSIBLE, Backend, Consumer, Decoder, Places, Window
-from neurons.model.python.errors import describe
+from neurons.model.failures import first_line
+from neurons.model.names import split_class
 from neurons.model.python.siblings import use_siblings
 from neurons.model.tokenizer import Tokenizer
 from protocol.errors import FailureKind, InputError, QueryError
@@ -134,3 +136,16 @@ class PredictorDecoder:
             logger.error(f"{self._name} raised {describe(error, self._name)}.")
             detail = f"the predictor raised {type(error).__name__}; the log has the cause"
             raise QueryError(FailureKind.SERVER_ERROR, detail) from error
+
+
+def describe(error: BaseException, name: str) -> str:
+    """Its kind, the last line of the predictor's file that it passed through, and its message."""
+    file = Path(split_class(name)[0]).name
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if _is_users(frame.filename, file)]
+    where = f" at line {lines[-1]}" if lines else ""
+    return f"{type(error).__name__}{where}: {first_line(error)}"
+
+
+def _is_users(path: str, file: str) -> bool:
+    return Path(path).name == file and Path(path).parent != Path(__file__).parent

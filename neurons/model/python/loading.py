@@ -9,8 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from neurons.model.names import split_class
-from neurons.model.python.backend import PythonBackend
-from neurons.model.python.errors import describe
+from neurons.model.python.backend import PythonBackend, describe
 from neurons.model.python.siblings import use_siblings
 from neurons.model.python.tokenizer import PredictorTokenizer
 from protocol.errors import InputError

@@ -16,9 +16,9 @@ from neurons.model.backend import Backend, Consumer, Decoder, Places, Step, Wind
 from neurons.model.cores import dismiss_team, share_cores
 from neurons.model.devices import is_out_of_memory
 from neurons.model.tokenizer import Tokenizer
-from neurons.model.transformers.decoder import prefill
+from neurons.model.transformers.decoder import CachedDecoder
+from neurons.model.transformers.fused.architectures import join_projections
 from neurons.model.transformers.fused.decoder import FusedRunner
-from neurons.model.transformers.fused.joining import join_projections
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
 from neurons.model.transformers.tuning import Tuning, apply
 from utils.jobs import Job
@@ -59,7 +59,13 @@ class TransformersBackend(Backend):
     def prefill(self, rows: Sequence[Sequence[int]], capacity: int) -> Job[Decoder]:
         if self._fused:
             return self.within_memory(partial(self._fused.prefill, rows))
-        return self.within_memory(lambda: prefill(self.runner, rows, capacity))
+        return self.within_memory(lambda: CachedDecoder.prefill(self.runner, rows, capacity))
+
+    def shares_cache(self, shortest: int, longest: int) -> bool:
+        """Where the model pads, and they are on the same side of its switch."""
+        runner = self.runner
+        alike = runner.past_switch(shortest) == runner.past_switch(longest)
+        return alike and (runner.pads_to(longest) or not runner.has_cache)
 
     def step_together(self, steps: Sequence[Step]) -> None:
         if self._fused:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from neurons.model.backend import Decoder
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
 from utils.jobs import Job
 
@@ -115,44 +114,6 @@ class CachedDecoder:
         self.resumes = batch.cache is not None and (switch is None or switch not in batch.mask.sum(1))
         self.resumes &= len(batch.mask) == 1 or self._runner.pads_to(self.columns + 1)
         self.logits = self._runner.logits(states[torch.from_numpy(self._slots)])
-
-
-class SplitDecoder:
-    """A Decoder over rows that cannot all share one cache."""
-
-    def __init__(self, parts: dict[int, CachedDecoder], owners: NDArray[np.int64]) -> None:
-        self._parts = parts
-        self._owners = owners  # the part that holds each row
-        self._gather()
-
-    def step(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> None:
-        self._parts = {name: part for name, part in self._parts.items() if name in self._owners[keep]}
-        for name, part in self._parts.items():
-            part.step(tokens[self._owners == name], keep[self._owners == name])
-        self._owners = self._owners[keep]
-        self._gather()
-
-    def grow(self, capacity: int) -> None:
-        for part in self._parts.values():
-            part.grow(capacity)
-
-    def _gather(self) -> None:
-        parts = self._parts.values()
-        self.columns = max(part.columns for part in parts)
-        self.resumes = all(part.resumes for part in parts)
-        places = np.argsort(np.argsort(self._owners, kind="stable"))
-        self.logits = torch.cat([part.logits for part in parts])[torch.from_numpy(places)]
-
-
-def prefill(runner: ModelRunner, rows: Sequence[Sequence[int]], capacity: int) -> Job[Decoder]:
-    """Rows share a cache if the model pads, and they are on the same side of its switch."""
-    apart = runner.has_cache and not runner.pads_to(max(map(len, rows)))
-    owners = np.array([at if apart else int(runner.past_switch(len(row))) for at, row in enumerate(rows)])
-    parts = {}
-    for name in np.unique(owners).tolist():
-        own = [rows[at] for at in np.flatnonzero(owners == name).tolist()]
-        parts[name] = yield from CachedDecoder.prefill(runner, own, capacity)
-    return SplitDecoder(parts, owners) if len(parts) > 1 else parts[owners[0]]
 
 
 @torch.inference_mode()

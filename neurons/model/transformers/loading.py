@@ -12,15 +12,22 @@ from neurons.model.backend import LOSS_BUDGET
 from neurons.model.devices import is_out_of_memory, pick_device
 from neurons.model.transformers.backend import TransformersBackend
 from neurons.model.transformers.checkpoint import Checkpoint
-from neurons.model.transformers.fused.joining import join_projections
+from neurons.model.transformers.fused.architectures import join_projections
 from neurons.model.transformers.half_weights import widen_arithmetic
 from neurons.model.transformers.layers import linear_layers
-from neurons.model.transformers.limits import known_ids
 from neurons.model.transformers.probe import TEXT
 from neurons.model.transformers.runner import ModelRunner
 from neurons.model.transformers.tokenizer import HubTokenizer
-from neurons.model.transformers.tuning import Tuning, apply, choose, worth_measuring
-from neurons.model.transformers.tuning_cache import read_tuning, tuning_file, write_tuning
+from neurons.model.transformers.traits import known_ids
+from neurons.model.transformers.tuning import (
+    Tuning,
+    apply,
+    choose,
+    read_tuning,
+    tuning_file,
+    worth_measuring,
+    write_tuning,
+)
 from protocol.errors import InputError
 
 LARGE_WEIGHTS = 300_000_000

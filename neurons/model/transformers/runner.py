@@ -14,8 +14,14 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from neurons.model.backend import IMPOSSIBLE
 from neurons.model.devices import is_out_of_memory
-from neurons.model.transformers.limits import embeddings_of, padding_limit_of, switch_of, window_of
-from neurons.model.transformers.watching import cache_bytes, watching
+from neurons.model.transformers.traits import (
+    cache_bytes,
+    embeddings_of,
+    padding_limit_of,
+    switch_of,
+    watching,
+    window_of,
+)
 from protocol.errors import InputError
 
 HEAD = "the output layer"

@@ -1,4 +1,4 @@
-"""One prompt's answer in the making."""
+"""One prompt's answer in the making: from logits to a token, and from tokens to text that can be sent."""
 
 import codecs
 from collections import abc
@@ -6,14 +6,25 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from neurons.engine.sequence import Request, Sequence
 from neurons.engine.worker import GENERATION
-from neurons.model.backend import Backend
-from neurons.server.generation.prompts import adds_space, begun_row, prompt_ids, prompt_texts, spell
-from neurons.server.generation.sampling import sample, scored_tokens
+from neurons.model.backend import Backend, require_finite
+from neurons.model.tokenizer import Tokenizer
+from neurons.server.generation.prompts import (
+    adds_space,
+    begun_row,
+    prompt_ids,
+    prompt_texts,
+    spell,
+    token_text,
+)
 from protocol.errors import FailureKind, QueryError
 from protocol.rpc.generation import (
+    LEAST_LOGPROB,
     MAX_NEW_TOKENS,
     OVER_WINDOW,
     Chat,
@@ -24,6 +35,7 @@ from protocol.rpc.generation import (
 )
 
 ECHO_TOKENS = 256  # in a piece
+LEAST_TEMPERATURE = 1e-6  # any less is greedy
 
 Outlet = Callable[[Piece | Exception], None]
 
@@ -138,3 +150,33 @@ class Detokenizer:
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 return start
         return len(text)
+
+
+def sample(logits: NDArray[np.float32], temperature: float, top_p: float, random: np.random.Generator) -> int:
+    """One token from one row's logits. `top_p` keeps the fewest tokens that hold that much probability."""
+    best = int(logits.argmax())  # a NaN counts as the greatest
+    require_finite(torch.as_tensor(logits[best]))
+    if temperature < LEAST_TEMPERATURE or top_p == 0:
+        return best
+    odds = np.exp((logits - logits[best]).clip(min=LEAST_LOGPROB) * (1 / temperature))
+    if top_p < 1:
+        falling = np.sort(odds)[::-1]
+        mass = falling.cumsum(dtype=np.float64)
+        odds[odds < falling[mass.searchsorted(top_p * mass[-1])]] = 0
+    mass = odds.cumsum(dtype=np.float64)
+    return int(mass.searchsorted(random.random() * mass[-1], "right"))
+
+
+def scored_tokens(tokenizer: Tokenizer, logits: Tensor, ids: abc.Sequence[int], top: int) -> list[Token]:
+    """The token `ids[r]` under each row of logits [rows, vocabulary], with the `top` likeliest."""
+    logprobs = logits.log_softmax(-1)
+    chosen = logprobs.gather(1, torch.tensor(ids, device=logits.device)[:, None])[:, 0]
+    require_finite(chosen.clamp_min(LEAST_LOGPROB))  # one bad logit spoils its whole row
+    values, others = logprobs.topk(min(top, logits.shape[1]))
+
+    def token(at: int, logprob: float, alternatives: abc.Sequence[Token] = ()) -> Token:
+        special = not tokenizer.tokens[at]
+        return Token(token_text(tokenizer, at), special, max(logprob, LEAST_LOGPROB), alternatives)
+
+    tops = [list(map(token, *row)) for row in zip(others.tolist(), values.tolist(), strict=True)]
+    return list(map(token, ids, chosen.tolist(), tops))

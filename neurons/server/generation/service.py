@@ -10,9 +10,8 @@ from torch import Tensor
 from neurons.engine.scheduler import Scheduler
 from neurons.engine.worker import GENERATION, URGENT
 from neurons.model.backend import Backend, Places
-from neurons.server.generation.completion import Completion, Outlet
+from neurons.server.generation.completion import Completion, Outlet, scored_tokens
 from neurons.server.generation.prompts import tokenize
-from neurons.server.generation.sampling import scored_tokens
 from protocol.rpc.generation import MAX_REPLY_TOKENS, GenerationRequest, Piece, Prompt, Token, Tokenized
 from protocol.synapse import require_within
 from utils.jobs import Job, once

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import jinja2
-
 from neurons.report.comparison import Comparison, Gap, telling_pairs
 from neurons.views.comparison import wording
 from neurons.views.comparison.terminal import standing
-from utils.log import printable
+from neurons.views.prose import templates
 
 
 class Axis:
@@ -31,17 +29,10 @@ class Axis:
 
 
 def comparison_page(result: Comparison) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("neurons.views.comparison"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
     plots = []
     for pair in telling_pairs(result):
         gaps = [("Overall", pair), *pair.domains.items()]
         if drawn := [(name, gap) for name, gap in gaps if gap.gap is not None]:
             plots.append((pair, drawn, Axis([gap for _, gap in drawn], result.margin)))
-    template = environment.get_template("comparison.html")
+    template = templates("neurons.views.comparison").get_template("comparison.html")
     return template.render(result=result, terms=result.terms, plots=plots, words=wording, standing=standing)

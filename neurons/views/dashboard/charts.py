@@ -5,7 +5,7 @@ from typing import Any
 
 from neurons.report.history import History
 from neurons.report.report import DuelReport, PeerReport, Report
-from neurons.views.names import short_name
+from neurons.views.prose import short_name
 from neurons.views.rules import VIEWS
 
 COLOURS = 8  # in dashboard.css, and so the most peers in a chart

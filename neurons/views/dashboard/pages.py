@@ -15,14 +15,12 @@ from neurons.report.history import History
 from neurons.report.report import PeerReport, Report
 from neurons.report.summary import short_key, summarise
 from neurons.scoring.paired import LEAST_ROWS
-from neurons.views.consensus import network_reasons
 from neurons.views.dashboard import charts
 from neurons.views.duels import VERDICTS, lead
-from neurons.views.explanation import validator_reasons
-from neurons.views.names import full_name, label, short_name
+from neurons.views.explanation import network_reasons, validator_reasons
+from neurons.views.prose import full_name, label, short_name, templates
 from neurons.views.rules import VIEWS
 from protocol.network.metagraph import Snapshot, build_metagraph
-from utils.log import printable
 
 SHADES = 5  # of the synergy matrix
 
@@ -113,14 +111,7 @@ def policy() -> str:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("neurons.views.dashboard"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        # Every plain string, so that no template can forget to spell out a peer's control characters.
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
+    environment = templates("neurons.views.dashboard")
     environment.filters["number"] = lambda value, spec: "–" if value is None else format(value, spec)
     environment.filters |= {"full_name": full_name, "short_name": short_name}
     environment.globals |= {"style": Markup(_style()), "script": Markup(_script()), "policy": policy()}

@@ -4,11 +4,8 @@ import contextlib
 import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from ipaddress import ip_address
 from pathlib import Path
-from urllib.parse import urlsplit
 
-import uvicorn
 from loguru import logger
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -17,35 +14,32 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from neurons.config import dashboard as config
-from neurons.node.observer import stored_snapshot
+from neurons.config.web import DASHBOARD_PORT, DashboardSettings
+from neurons.node.registries import stored_snapshot
 from neurons.report.folder import read_report
 from neurons.report.history import History
 from neurons.report.report import Report
 from neurons.views.dashboard import pages
 from neurons.views.sheet import sheet
-from protocol.endpoint import is_loopback, join_address
+from protocol.endpoint import is_loopback
 from protocol.errors import InputError
 from protocol.network.metagraph import Snapshot
 from utils.log import duration
 from utils.ports import bind_free, listening_socket
+from utils.web import WebServer, is_our_host, url
 
 STOP_SECONDS = 2
 
 
 @contextlib.contextmanager
-def serve_dashboard(settings: config.DashboardSettings, find_folder: Callable[[], Path]) -> Iterator[None]:
+def serve_dashboard(settings: DashboardSettings, find_folder: Callable[[], Path]) -> Iterator[None]:
     """Serve the validator's folder that `find_folder` gives; it raises InputError while there is none."""
-    with bind_free(listening_socket, settings.ip, settings.port, config.FIRST_PORT, "dashboard") as listener:
-        app = _application(find_folder, {"localhost", *(name.lower() for name in settings.host_names)})
-        options = uvicorn.Config(
-            app, loop="asyncio", ws="none", lifespan="off", log_config=None, log_level="error"
-        )
-        server = uvicorn.Server(options)
+    with bind_free(listening_socket, settings.ip, settings.port, DASHBOARD_PORT, "dashboard") as listener:
+        app = _application(find_folder, settings.host_names)
+        server = WebServer(app)
         thread = threading.Thread(target=server.run, args=([listener],), name="dashboard", daemon=True)
         thread.start()
-        host = "localhost" if ip_address(settings.ip).is_unspecified else settings.ip
-        logger.info(f"Dashboard ready: http://{join_address(host, listener.getsockname()[1])}/")
+        logger.info(f"Dashboard ready: {url(settings.ip, listener)}/")
         if not is_loopback(settings.ip):
             logger.warning("The dashboard has no password, and a failure's detail may quote your text.")
         try:
@@ -53,15 +47,6 @@ def serve_dashboard(settings: config.DashboardSettings, find_folder: Callable[[]
         finally:
             server.should_exit = True
             thread.join(STOP_SECONDS)
-
-
-def _is_ours(host_header: str, names: Collection[str]) -> bool:
-    """A hostile site can point its own name at this machine, but cannot make a browser send another."""
-    try:
-        host = urlsplit(f"//{host_header}").hostname or ""
-        return host in names or bool(ip_address(host))
-    except ValueError:
-        return False
 
 
 def _is_running(validator: str, network: Snapshot | None) -> bool:
@@ -90,7 +75,7 @@ def _page(request: Request, report: Report, history: History, network: Snapshot 
 
 def _application(find_folder: Callable[[], Path], names: Collection[str]) -> Starlette:
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
-        if not _is_ours(request.headers.get("host", ""), names):
+        if not is_our_host(request.headers.get("host", ""), names):
             return PlainTextResponse("Use localhost or an IP address, or set --dashboard.host_names.\n", 403)
         response = await answer(request)
         response.headers["Content-Security-Policy"] = f"{pages.policy()}; frame-ancestors 'none'"

@@ -9,7 +9,7 @@ import tokenizers
 import transformers
 
 from neurons.check.findings import Findings
-from neurons.check.tokenizer import check_tokenizer
+from neurons.check.model import check_tokenizer
 from neurons.commands.check import Check
 from neurons.model.transformers.tokenizer import HubTokenizer
 from protocol.errors import InputError

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from neurons.gateway import directory
+from neurons.gateway import router as directory
 from tests.generation import gateway
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from neurons.server.topk_replies import top_k
+from neurons.server.responder import top_k
 from tests.direct import FAMILIES, Pair, byte_model, pair
 from tests.support import GPT2
 from utils.jobs import finish

@@ -11,7 +11,7 @@ from transformers.activations import NewGELUActivation
 
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
-from neurons.model.transformers import kernels, tuning, tuning_cache
+from neurons.model.transformers import kernels, tuning
 from neurons.model.transformers.layers import Layer, SigmoidGelu
 from neurons.model.transformers.probe import TEXT
 from protocol.formats import Format
@@ -144,8 +144,8 @@ def test_choices_are_measured_once_for_each_model_machine_and_format(folder, tim
     assert Pair(folder, "auto").model.tuning == first and len(measured) == 1
     changes = [
         lambda: edit_weights(folder, lambda weights: weights["transformer.h.1.mlp.c_fc.weight"].mul_(1.01)),
-        lambda: monkeypatch.setattr(tuning_cache, "_cpu", lambda: "another CPU"),
-        lambda: monkeypatch.setattr(tuning_cache, "FORMAT", Format([dict.clear] * 9)),
+        lambda: monkeypatch.setattr(tuning, "_cpu", lambda: "another CPU"),
+        lambda: monkeypatch.setattr(tuning, "FORMAT", Format([dict.clear] * 9)),
     ]
     for count, change in enumerate(changes, 2):
         change()

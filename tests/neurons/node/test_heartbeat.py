@@ -4,7 +4,7 @@ import pytest
 from loguru import logger
 
 from neurons.config import network as config
-from neurons.node import heartbeat
+from neurons.node import membership as heartbeat
 from neurons.node.membership import join
 from protocol.identity import Hotkey
 from tests.support import wait_for

@@ -13,8 +13,7 @@ import torch
 
 from neurons.engine import scheduler
 from neurons.engine.worker import GENERATION, Worker
-from neurons.server.generation.completion import Completion, Detokenizer
-from neurons.server.generation.sampling import sample
+from neurons.server.generation.completion import Completion, Detokenizer, sample
 from protocol import Dendrite, FailureKind, Query, QueryError
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.generation import GenerationRequest

@@ -9,8 +9,8 @@ from loguru import logger
 from prometheus_client import CollectorRegistry
 
 from neurons.config.server import AxonSettings, ServerNeuron
-from neurons.node.heartbeat import Heartbeat
-from neurons.server import listening
+from neurons.node.membership import Heartbeat
+from neurons.server import serve as listening
 from neurons.server.serve import serve
 from protocol import Hotkey
 from tests.direct import pair

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from neurons.training.goldfish import context_hashes, dropped
+from neurons.training.losses import context_hashes, dropped
 from tests.learners import byte_model, read_log, train
 
 PASSAGE = (

@@ -1,7 +1,7 @@
 import pytest
 
 from neurons.config.train import TrainSettings
-from neurons.training.schedule import Schedule, rate_share
+from neurons.training.loop import Schedule, rate_share
 
 
 @pytest.mark.parametrize(

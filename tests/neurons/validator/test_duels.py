@@ -17,7 +17,7 @@ from neurons.sampling.sampler import Sampler, Stock
 from neurons.scoring.examiner import Examiner
 from neurons.scoring.reference import Reference
 from neurons.validator import dealer, reporting
-from neurons.validator.pacing import Pacer, text_forecast
+from neurons.validator.dealer import Pacer, text_forecast
 from neurons.views.sheet import sheet
 from neurons.views.table import footer
 from protocol import Dendrite, FailureKind, Hotkey, QueryError

@@ -13,7 +13,7 @@ from bittensor_core import Keypair
 
 from neurons.commands.explain import Explain
 from neurons.commands.table import Table
-from neurons.config.dashboard import DashboardSettings
+from neurons.config.web import DashboardSettings
 from neurons.report.folder import read_report, state_folder
 from neurons.report.history import History
 from neurons.validator.reporting import GONE_STEPS

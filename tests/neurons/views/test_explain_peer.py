@@ -3,7 +3,7 @@ import json
 import pytest
 
 from neurons.commands.explain import Explain
-from neurons.views.names import label, short_name
+from neurons.views.prose import label, short_name
 from protocol.errors import InputError
 from tests.peers import Honest
 

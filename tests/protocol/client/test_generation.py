@@ -6,7 +6,7 @@ import pytest
 
 from neurons.scoring.topk_losses import next_probabilities
 from protocol import Dendrite, FailureKind, QueryError, Reply, generate
-from protocol.client.pool import mix
+from protocol.client import mix
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.generation import FinishReason, Piece
 from protocol.synapse import NextReply

@@ -2,7 +2,7 @@
 
 import pytest
 
-from protocol.network.addresses import may_dial
+from protocol.network.records import may_dial
 
 PUBLIC = ["8.8.8.8:8091", "172.32.0.1:1", "[2606:4700::1111]:65535", "[::ffff:8.8.8.8]:443"]
 PRIVATE = [

@@ -15,8 +15,7 @@ from protocol import Dendrite, Endpoint, FailureKind, Hotkey, Query, QueryError
 from protocol import wire_pb2 as wire
 from protocol.rpc import auth, codec
 from protocol.rpc.admission import Admission, Policy
-from protocol.rpc.tls import Credentials
-from protocol.rpc.transport import SERVICE
+from protocol.rpc.transport import SERVICE, Credentials
 from tests.network import serving
 from tests.peers import Altered, Honest
 

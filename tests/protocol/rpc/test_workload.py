@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from protocol import Dendrite, FailureKind, QueryError
-from protocol.rpc.admission import Admission, Policy
-from protocol.rpc.workload import Workload
+from protocol.rpc.admission import Admission, Policy, Workload
 from tests.network import serving
 from tests.peers import Honest
 

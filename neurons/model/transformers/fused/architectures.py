@@ -1,13 +1,18 @@
-"""One decoding step of each architecture, in as few operators as it can be, on the model's own layers."""
+"""One decoding step of each architecture, in as few operators as it can be, on the model's own layers.
 
+A Llama's projections that share an input are joined first: one wide product is quicker than several.
+"""
+
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
+from neurons.model.memory import give_back
 from neurons.model.transformers.fused.cache import PagedAttention, Shape
 
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
@@ -106,3 +111,56 @@ def _gpt2(model: Any, tokens: Tensor, positions: Tensor, attend: PagedAttention)
 
 def _layer_norm(x: Tensor, norm: Any) -> Tensor:
     return layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+JOINED = {
+    ("self_attn", "qkv_proj"): ("q_proj", "k_proj", "v_proj"),
+    ("mlp", "gate_up_proj"): ("gate_proj", "up_proj"),
+}
+
+
+class _Product(threading.local):
+    """Stands in for the joined layers, which their block calls in order with one input."""
+
+    def __init__(self, owner: nn.Module, name: str, widths: list[int]) -> None:
+        self._owner, self._name, self._widths = owner, name, widths
+        self._parts: list[Tensor] = []
+
+    def part(self, x: Tensor, first: bool) -> Tensor:
+        if first:
+            self._parts = list(getattr(self._owner, self._name)(x).split(self._widths, -1))
+        return self._parts.pop(0)
+
+
+class _Part(nn.Module):
+    def __init__(self, product: _Product, first: bool) -> None:
+        super().__init__()
+        self._product, self._first = product, first
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._product.part(x, self._first)
+
+
+@torch.no_grad()
+def join_projections(model: Any) -> None:
+    """In place, and only for inference on a CPU. Any other model is left as it is."""
+    if model.device.type != "cpu" or not is_llama(model):
+        return
+    for block in model.model.layers:
+        for (owner_name, name), parts in JOINED.items():
+            owner = getattr(block, owner_name)
+            layers = [getattr(owner, part) for part in parts]
+            setattr(owner, name, _joined(layers))
+            product = _Product(owner, name, [layer.out_features for layer in layers])
+            for part, layer in zip(parts, layers, strict=True):
+                setattr(owner, part, _Part(product, part == parts[0]))
+                give_back(layer.weight)
+
+
+def _joined(layers: list[nn.Linear]) -> nn.Linear:
+    weight = torch.cat([layer.weight for layer in layers])
+    joined = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    joined.weight = nn.Parameter(weight)
+    if layers[0].bias is not None:
+        joined.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]))
+    return joined

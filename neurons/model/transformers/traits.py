@@ -1,9 +1,13 @@
-"""A transformers model's limits: the ids that it knows, its window, and where its arithmetic switches."""
+"""A transformers model's traits: its ids, window and switches, the layers that it calls, and its cache."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from protocol.errors import InputError
 from protocol.synapse import MAX_ROW_TOKENS
@@ -67,3 +71,43 @@ def padding_limit_of(model: Any) -> int | None:
     """The columns from which padding changes a row: Llama 4 scales attention by column, not by position."""
     stated = (getattr(model.config.get_text_config(), name, None) for name in _COUNTS_COLUMNS)
     return next((int(value) for value in stated if value), None)
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    name: str
+    module: nn.Module
+    last: Tensor  # its output for the last position
+    late: bool
+
+
+@contextmanager
+def watching(model: nn.Module, is_late: Callable[[], bool] = bool) -> Iterator[list[LayerCall]]:
+    """Record each call of a linear layer, in order, with what `is_late` says just after it."""
+    calls: list[LayerCall] = []
+
+    def record(name: str, module: nn.Module, _: object, output: Tensor) -> None:
+        calls.append(LayerCall(name, module, output.flatten()[-output.shape[-1] :].clone(), is_late()))
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if type(module) in (nn.Linear, Conv1D):
+                hooks.enter_context(module.register_forward_hook(partial(record, name)))
+        yield calls
+
+
+def cache_bytes(cache: object) -> int:
+    """The bytes of every tensor in a cache of any kind."""
+    total, left, seen = 0, [cache], set()
+    while left:
+        part = left.pop()
+        if id(part) in seen or callable(part):
+            continue
+        seen.add(id(part))
+        if isinstance(part, Tensor):
+            total += part.nbytes
+        elif isinstance(part, list | tuple):
+            left += part
+        else:
+            left += (part if isinstance(part, Mapping) else getattr(part, "__dict__", {})).values()
+    return total

@@ -1,1 +1,0 @@
-"""Generating text with the best servers, as the public library offers it."""
