@@ -143,7 +143,7 @@ def _errors(served):
     expected = [served.direct_losses(contexts[-2], choice) for choice in choices]
     yield "choices after one context", _worst(model.token_losses([contexts[-2]] * 3, choices), expected)
     means = [cost.bits.mean() * np.log(2) for cost in finish(bits(model, [Row(*text) for text in texts]))]
-    yield "eval", _worst(means, [row.mean() for row in whole])
+    yield "eval", _worst(means, [np.mean(row) for row in whole])
 
 
 def _causal_lm(served, texts):

@@ -95,8 +95,10 @@ class Tokenizer(ABC):
         """The span as a validator cuts it. With no context, it keeps SentencePiece's leading space."""
         hints = find_hints(self._declared, context, span) if self._declared else []
         data = span.encode()
-        if hints and not context and self.decode([hints[0][0]]).startswith(" ") and not span.startswith(" "):
-            data, hints = b" " + data, [(token, start + 1, end + 1) for token, start, end in hints]
+        begun = self.decode(token for token, _, _ in hints[:3]).startswith((" ", SPACE_MARK))
+        if begun and not context and not span.startswith((" ", SPACE_MARK)):
+            shifted = [(token, start + bool(at), end + 1) for at, (token, start, end) in enumerate(hints)]
+            data, hints = b" " + data, shifted
         return self._segmenter.cut(data, hints)
 
     @cached_property

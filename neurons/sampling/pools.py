@@ -22,17 +22,18 @@ class Pools:
     def deal(self, count: int, room: int) -> list[Row]:
         """About `count` rows, as many of each domain, and of at most `room` bytes in all."""
         dealt: list[Row] = []
-        while not dealt and (taken := self._take(count, room)):
-            for name, rows in taken.items():
-                dealt += [replace(row, domain=name) for row in self._supplies[name].spend(rows)]
+        domains = self.domains
+        for name in domains:
+            rows, own_room = list[Row](), room // len(domains)
+            while taken := self._take(name, max(1, count // len(domains)) - len(rows), own_room):
+                rows += (sent := self._supplies[name].spend(taken))
+                own_room -= sum(row.size for row in sent)
                 self.rows[name] = self.rows[name] or self._supplies[name].pool(self._request)
+            dealt += [replace(row, domain=name) for row in rows]
         return dealt
 
-    def _take(self, count: int, room: int) -> dict[str, list[Row]]:
-        taken: dict[str, list[Row]] = {}
-        for _ in range(max(1, count // max(1, len(self.domains)))):
-            if (room := room - sum(self.rows[name][-1].size for name in self.domains)) < 0:
-                break
-            for name in self.domains:
-                taken.setdefault(name, []).append(self.rows[name].pop())
+    def _take(self, name: str, count: int, room: int) -> list[Row]:
+        pool, taken = self.rows[name], list[Row]()
+        while pool and len(taken) < count and (room := room - pool[-1].size) >= 0:
+            taken.append(pool.pop())
         return taken

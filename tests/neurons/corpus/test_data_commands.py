@@ -101,7 +101,9 @@ def test_prepare_keeps_indices_and_prompts_across_shards(data, tmp_path, monkeyp
     source, out = shared(f"data/mds/{name}"), tmp_path / "out"
     assert data(Prepare, source, out, "--dataset.tokenizer=gpt2")["shards"] > 3
     assert max(shard.stat().st_size for shard in out.glob("*.mds")) <= 4096
-    assert list(open_corpus(Dataset(path=[out]))) == list(open_corpus(Dataset(path=[source])))
+    assert list(open_corpus(Dataset(path=[out]))) == list(
+        open_corpus(Dataset(path=[source], tokenizer="gpt2"))
+    )
 
 
 def test_the_recorded_tokenizer_decodes_the_shards(data, tmp_path):

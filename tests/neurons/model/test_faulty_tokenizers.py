@@ -21,6 +21,7 @@ from tests.plain import Direct
 from tests.tiny import tiny_model
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
+FLOOR = 1e-5  # every charge spreads a millionth of the mass evenly, and plain transformers does not
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
@@ -88,7 +89,7 @@ async def test_a_space_that_takes_three_byte_tokens_is_scored_as_the_model_write
     assert [piece.token for piece in pieces] == expected and LACKING not in expected
     assert sum(piece.length for piece in pieces) == len(span.encode())
     found, bits = evaluated(tmp_path, hf, context)
-    assert found["bpb"] == pytest.approx(bits(["<s>", *hf.tokenize(context)]) / len(context))
+    assert found["bpb"] == pytest.approx(bits(["<s>", *hf.tokenize(context)]) / len(context), rel=FLOOR)
 
 
 def test_check_gives_such_a_model_the_figure_that_its_weights_give(tmp_path, capsys, monkeypatch):
@@ -119,7 +120,7 @@ def test_a_document_begins_as_the_manual_says(tmp_path, template, flag, start):
     )
     found, bits = evaluated(tmp_path, hf, "a b", *[f"--neuron.bos={flag}"] * bool(flag))
     expected = bits([*start, "▁", "a", "▁", "b"]) - (bits(start) if len(start) > 1 else 0)
-    assert found["bpb"] == pytest.approx(expected / 3)
+    assert found["bpb"] == pytest.approx(expected / 3, rel=FLOOR)
 
 
 def test_the_flag_puts_a_declared_bos_before_a_prompt_and_needs_one(tmp_path):
@@ -128,7 +129,9 @@ def test_the_flag_puts_a_declared_bos_before_a_prompt_and_needs_one(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "response": " b"}])
     for flags, start in (([], []), (["--neuron.bos"], [1])):
         expected = Direct(model).nats([*start, *hf.encode("a b")])[-2:].mean()
-        assert report("eval", model, "--dataset.path", path, *flags)["loss"] == pytest.approx(expected)
+        assert report("eval", model, "--dataset.path", path, *flags)["loss"] == pytest.approx(
+            expected, rel=FLOOR
+        )
     with pytest.raises(InputError, match="declares no BOS"):
         HubTokenizer(byte_tokenizer()).choose_bos(True)
 

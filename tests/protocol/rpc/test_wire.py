@@ -310,3 +310,11 @@ async def test_fuzzed_stream_moves_never_cause_an_internal_error():
     assert outcomes.count("bad request") > 45
     assert "server error" not in outcomes
     assert service.open_streams == 0
+
+
+@pytest.mark.parametrize(("module", "older"), [("axon", "server"), ("dendrite", "caller")])
+async def test_neurons_whose_wire_differs_say_which_to_upgrade(module, older, monkeypatch):
+    monkeypatch.setattr(f"protocol.rpc.{module}.WIRE", 0)
+    async with serving(Honest()) as server:
+        with pytest.raises(QueryError, match=f"different versions of logitnet. Upgrade the {older}$"):
+            await Dendrite().next_phrases(server.endpoint, "A")
