@@ -75,9 +75,5 @@ def python(*arguments, **options):
             process.communicate()
 
 
-def server(model, source=None):
-    """`source` is a folder with another commit's code. That server keeps a home of its own in it."""
-    line = ["-m", "neurons.cli", "core_server", model, "--neuron.device=cpu", "--axon.port=0"]
-    if source:
-        return python(*line, cwd=source, env=os.environ | {"LOGITNET_HOME": str(source / "home")})
-    return python(*line)
+def server(model):
+    return python("-m", "neurons.cli", "core_server", model, "--neuron.device=cpu", "--axon.port=0")

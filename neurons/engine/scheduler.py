@@ -59,7 +59,7 @@ class Scheduler:
     def add(self, *requests: Request) -> None:
         for request in requests:
             request.turn, self._requests[request] = next(self._turns), 0
-        self.schedule()
+        self.worker.post(once(self.schedule), requests[0].rank)  # after others that came with them
 
     def schedule(self) -> None:
         """Start what can be started. Call it whenever sequences have been given tokens, or have ended."""

@@ -158,9 +158,7 @@ def require_finite(values: Tensor) -> None:
         raise QueryError(FailureKind.NAN, "the model's output holds NaN or infinity")
 
 
-def bucket_logits(logits: Tensor, buckets: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """Of `logits` [n, vocabulary], those in `buckets` [n]: [n, width], with -inf past the last token."""
-    size, width = len(vocabulary.tokens), vocabulary.width
-    ids = (buckets[:, None] * width + torch.arange(width)).to(logits.device)
-    chosen = logits.gather(1, ids.clamp_max(size - 1)).nan_to_num(neginf=IMPOSSIBLE)
-    return chosen.masked_fill(ids >= size, -torch.inf)
+def real_places(logits: Tensor, buckets: NDArray[np.int64], vocabulary: Vocabulary) -> Tensor:
+    """The logits [n, width] of `buckets` [n], finite for each token, and -inf past the last."""
+    past = torch.from_numpy(np.arange(vocabulary.width) >= vocabulary.places(buckets)[:, None])
+    return logits.nan_to_num(neginf=IMPOSSIBLE).masked_fill(past.to(logits.device), -torch.inf)

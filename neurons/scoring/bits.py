@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from neurons.model.backend import Backend, Places, bucket_logits, require_finite
+from neurons.model.backend import Backend, Places, real_places, require_finite
 from neurons.sampling.rows import Row
 from neurons.scoring.stream import Cost, floored_bits
 from protocol.synapse import Vocabulary
@@ -35,7 +35,9 @@ def _token_bits(
 ) -> NDArray[np.float64]:
     """What a stream charges for `tokens` [n], a bucket and then a place, given `logits` [n, vocabulary]."""
     buckets, places = np.divmod(tokens, vocabulary.width)
-    inside, total = bucket_logits(logits, torch.from_numpy(buckets), vocabulary), logits.logsumexp(-1)
+    ids = ((tokens - places)[:, None] + np.arange(vocabulary.width)).clip(max=logits.shape[1] - 1)
+    inside = real_places(logits.gather(1, torch.from_numpy(ids).to(logits.device)), buckets, vocabulary)
+    total = logits.logsumexp(-1)
     require_finite(total)
     bucket = (inside.logsumexp(-1) - total).cpu().double().exp().numpy()
     place = inside.log_softmax(-1).cpu().double().exp().numpy()[np.arange(len(tokens)), places]

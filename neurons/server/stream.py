@@ -8,14 +8,17 @@ from contextlib import suppress
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
 
 from neurons.engine.scheduler import Scheduler
 from neurons.engine.sequence import Request, Sequence
 from neurons.engine.worker import URGENT
-from neurons.model.backend import Backend, bucket_logits, require_finite
+from neurons.model.backend import Backend, real_places, require_finite
 from protocol.errors import FailureKind, QueryError
 from protocol.synapse import MAX_STREAM_TOKENS
 from utils.jobs import Job, once
+
+SOFTMAX_ROWS = 8  # at once, so that they stay in a CPU's cache
 
 Message = NDArray[np.float16]
 
@@ -31,7 +34,6 @@ class ServerStream(Request):
         super().__init__(model, stake, model.window)
         self._scheduler, self._contexts = scheduler, contexts
         self._buckets: Future[Message] = Future()
-        self._logits = torch.empty(0)
 
     async def start(self) -> Message:
         """The log-probability of each bucket: [live rows, buckets]."""
@@ -41,11 +43,7 @@ class ServerStream(Request):
     async def within(self, buckets: NDArray[np.int64]) -> Message:
         """The log-probability of each place, given each row's bucket: [live rows, width]."""
 
-        def places() -> Message:
-            logits = bucket_logits(self._logits, torch.from_numpy(buckets), self.model.tokenizer.vocabulary)
-            return _halves(logits.log_softmax(-1))
-
-        return await self._scheduler.worker.run(once(places), self.rank)
+        return await self._scheduler.worker.run(once(lambda: self._places(buckets)), self.rank)
 
     async def advance(self, tokens: NDArray[np.int64], keep: NDArray[np.bool_]) -> Message:
         """End the rows that are not kept, and feed each of the others its token."""
@@ -58,21 +56,32 @@ class ServerStream(Request):
 
     @torch.inference_mode()
     def predicted(self) -> None:
-        vocabulary = self.model.tokenizer.vocabulary
-        self._logits = torch.stack([each.logits for each in self.sequences if each.logits is not None])
-        shares, whole = self._logits.softmax(-1), (vocabulary.buckets - 1) * vocabulary.width
-        sums = [
-            shares[:, :whole].unflatten(1, (-1, vocabulary.width)).sum(-1),
-            shares[:, whole:].sum(-1, True),
-        ]
-        totals = torch.cat(sums, 1).clamp_min(1e-37).log()
+        vocabulary, rows, sums = self.model.tokenizer.vocabulary, self._logits, []
+        whole = (vocabulary.buckets - 1) * vocabulary.width
+        for start in range(0, len(rows), SOFTMAX_ROWS):
+            shares = torch.stack(rows[start : start + SOFTMAX_ROWS])
+            torch.softmax(shares, -1, out=shares)
+            full = shares[:, :whole].unflatten(1, (-1, vocabulary.width)).sum(-1)
+            sums.append(torch.cat([full, shares[:, whole:].sum(-1, True)], 1))
+        totals = torch.cat(sums).clamp_min(1e-37).log()
         require_finite(totals)
         with suppress(InvalidStateError):  # the caller has gone
-            self._buckets.set_result(_halves(totals.log_softmax(-1)))
+            self._buckets.set_result(_halves(totals))
 
     def fail(self, error: Exception) -> None:
         with suppress(InvalidStateError):
             self._buckets.set_exception(error)
+
+    @property
+    def _logits(self) -> list[torch.Tensor]:
+        return [each.logits for each in self.sequences if each.logits is not None]
+
+    def _places(self, buckets: NDArray[np.int64]) -> Message:
+        vocabulary = self.model.tokenizer.vocabulary
+        width, starts = vocabulary.width, (buckets * vocabulary.width).tolist()
+        parts = [row[start : start + width] for row, start in zip(self._logits, starts, strict=True)]
+        logits = pad_sequence([*parts, parts[0].new_empty(width)], batch_first=True)[:-1]
+        return _halves(real_places(logits, buckets, vocabulary).log_softmax(-1))
 
     def _open(self) -> Job[None]:
         model, rows = self.model, []
@@ -100,7 +109,6 @@ class ServerStream(Request):
 
     def _close(self) -> None:
         self.end()
-        self._logits = torch.empty(0)
         self._scheduler.schedule()
 
 

@@ -25,12 +25,15 @@ def text(tmp_path):
     return write_text(tmp_path / "corpus/a.txt", [*numbered("a", 8, 200), "the"])
 
 
-async def test_every_encoding_and_every_restart_gives_the_same_challenges_and_losses(network, text, tmp_path):
+async def test_every_encoding_and_every_restart_gives_the_same_challenges_and_losses(
+    network, text, tmp_path, home
+):
     peer = Honest()
     server = await network.serve(peer)
 
     async def validate(corpus, *runs):
         hotkey, peer.queries, peer.contexts = Hotkey.generate(), [], []
+        (home / "sent.sqlite").unlink(missing_ok=True)  # as in another home
         for steps in runs:
             peers = await network.validator(f"--dataset.path={corpus}", *FEW, hotkey=hotkey).steps(steps)
         losses = [peers[server.key][name] for name in ("bpb", *LOSSES)]
@@ -45,7 +48,7 @@ async def test_every_encoding_and_every_restart_gives_the_same_challenges_and_lo
 
 
 def test_real_neurons_agree_across_formats_and_restarts_and_count_short_documents(
-    text, tiny_folder, tmp_path
+    text, tiny_folder, tmp_path, home
 ):
     prepare(Dataset(path=[text]), tmp_path / "mds", "uint16")
 
@@ -66,6 +69,7 @@ def test_real_neurons_agree_across_formats_and_restarts_and_count_short_document
         server.wait_for("ready")
         whole = validate("text", text, 3)
         assert None not in whole
+        (home / "sent.sqlite").unlink()  # as in another home
         assert validate("mds", tmp_path / "mds", 1) != whole
         assert validate("mds", tmp_path / "mds", 2) == whole
 
