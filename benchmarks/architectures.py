@@ -117,20 +117,24 @@ def _errors(served):
     """The worst token's error in nats, for each way to score."""
     model, encode = served.model, served.tokenizer.encode
     window = min(model.window, WINDOW)
+
+    def direct(ids):
+        """Under LongRoPE a row's length changes all of it, and no prediction may know the length to come."""
+        if "longrope" not in served.plain.config.to_json_string():
+            return served.direct(ids)
+        return np.stack([served.direct(ids[: at + 1])[-1] for at in range(len(ids))])
+
+    def losses(context, target):
+        return -direct(context + target[:-1])[len(context) - 1 + np.arange(len(target)), target]
+
     texts = [
         (TEXT[at:][: known % window], TEXT[at:][known % window : window][:span])
         for at, (known, span) in enumerate(ROWS)
     ]
     contexts, targets = ([encode(text) for text in side] for side in zip(*texts, strict=True))
-    # Under LongRoPE a row's length changes all of it, and a stream cannot know the length to come.
-    whole = [served.direct_losses(*row) for row in zip(contexts, targets, strict=True)]
-    if "longrope" in served.plain.config.to_json_string():
-        whole = [
-            [served.direct_losses(context + target[:at], [token])[0] for at, token in enumerate(target)]
-            for context, target in zip(contexts, targets, strict=True)
-        ]
+    whole = [losses(*row) for row in zip(contexts, targets, strict=True)]
     queries = [[TEXT[at:][:length] for at in range(2)] for length in (SWITCH - 1, window)]
-    listed = [[served.direct(encode(text)) for text in query] for query in queries]
+    listed = [[direct(encode(text)) for text in query] for query in queries]
     for size in SLICES:
         model.runner.slice_tokens = size
         yield f"rows in slices of {size}", _worst(model.token_losses(contexts, targets), whole)
@@ -140,7 +144,7 @@ def _errors(served):
         expected = [row[:, encode(TEXT)] for query in listed for row in query]
         yield f"TextCausalLM in slices of {size}", _worst(found, expected)
     choices = [encode(TEXT[at : 2 * at]) for at in (1, 3, 2)]
-    expected = [served.direct_losses(contexts[-2], choice) for choice in choices]
+    expected = [losses(contexts[-2], choice) for choice in choices]
     yield "choices after one context", _worst(model.token_losses([contexts[-2]] * 3, choices), expected)
     means = [cost.bits.mean() * np.log(2) for cost in finish(bits(model, [Row(*text) for text in texts]))]
     yield "eval", _worst(means, [np.mean(row) for row in whole])
