@@ -12,8 +12,7 @@ from rich.text import Text
 from neurons.config.common import JsonFlag, Logging, UserPath
 from neurons.config.dataset import DomainDataset
 from neurons.config.train import EvalNeuron
-from neurons.corpus.questions import holds_questions, read_questions
-from neurons.corpus.sources import find_sources
+from neurons.corpus.questions import load_questions
 from neurons.model.loading import load_model
 from protocol.errors import InputError, QueryError
 from utils.log import printable
@@ -79,18 +78,7 @@ class Eval(Command):
                 print("It has no tokenizer.json, so as a server would, it pays for a cut by longest match.")
 
     def _answer(self, path: UserPath) -> None:
-
-        # A folder of questions may also have a README, or a dataset_info.json.
-        files = [
-            each.path
-            for each in find_sources([path]).sources
-            if each.named
-            or each.kind not in ("text", "json")
-            or holds_questions(each.path, self.dataset.encoding)
-        ]
-        questions = [question for file in files for question in read_questions(file, self.dataset.encoding)]
-        if not questions:
-            raise InputError(f"{path} holds no questions.")
+        questions = load_questions(path, self.dataset)
         repeats = len(questions) - len({(question.text, question.choices) for question in questions})
 
         from neurons.scoring.questions import attempts, tally

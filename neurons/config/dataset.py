@@ -61,6 +61,8 @@ class Dataset(Section):
     GPT-2's unless it is given another."""
     short_documents: Literal["skip", "error"] = "skip"
     """What to do with a document under two tokens, which has nothing to predict."""
+    as_text: bool = False
+    """Read conversations, and prompts with responses, as plain text, and not for their answers alone."""
     seed: int | None = None
     """The seed of the shuffle. Left out, it is random and secret."""
     max_epochs: Annotated[int, Field(ge=1)] | None = None

@@ -5,6 +5,10 @@ from typing import Any
 from neurons.corpus.record import Record
 
 WORDLESS = {"tool_calls", "function_call", "audio", "refusal"}  # a turn with one of these needs no content
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
+}  # anyone else is a user
 MEDIA = {"image_url", "input_audio", "file"}
 
 
@@ -26,6 +30,10 @@ def what_is_said(record: Record, turns: list[Any]) -> list[Any]:
             case _:
                 raise record.error("each turn must have `content`, or `input_ids` and `labels`.")
     return said
+
+
+def role_of(turn: dict[str, Any]) -> str:
+    return ROLES.get(str(turn.get("role") or turn.get("from")).lower(), "user")
 
 
 def _text_of(record: Record, part: Any) -> str:

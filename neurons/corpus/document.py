@@ -2,8 +2,11 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from protocol.synapse import Message
 from protocol.vocab.standard import standard_vocabulary
 
 LONGEST_STANDARD_TOKEN = 128
@@ -12,16 +15,36 @@ CUT = re.compile(rf"(?<=\S)(?=\s)|(?<=[^\W\d_])(?=[{CJK_PUNCTUATION}])")  # betw
 WORD_END = re.compile(r"[!-~][ \n]")  # no standard token reaches across one
 
 
+class Turn(NamedTuple):
+    """A message of a conversation, as a range of the document's characters."""
+
+    role: str  # system, user or assistant
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Document:
     text: str  # in NFC
     prompt_chars: int = 0  # the response is text[prompt_chars:]
     is_short: bool = False  # blank or under two tokens, so there is nothing to predict
+    turns: tuple[Turn, ...] = ()  # of a conversation, whose text is its messages with line breaks between
 
 
 def make_document(response: str, prompt: str = "") -> Document:
     text = unicodedata.normalize("NFC", prompt + response)
     return Document(text, min(len(text), len(unicodedata.normalize("NFC", prompt))), _is_short(text))
+
+
+def make_conversation(messages: Iterable[Message]) -> Document:
+    """Messages with no words are left out. As plain text, the last one is the response."""
+    text, turns = "", []
+    for role, content in messages:
+        if content := unicodedata.normalize("NFC", content):
+            text += "\n" if text and not text[-1].isspace() else ""
+            turns.append(Turn(role, len(text), len(text) + len(content)))
+            text += content
+    return Document(text, turns[-1].start if turns else 0, _is_short(text), tuple(turns))
 
 
 def _is_short(text: str) -> bool:

@@ -1,21 +1,30 @@
-"""One source's documents as an indexed file: [UTF-8 text][an entry a document][summary][its length]."""
+"""One source's documents as an indexed file: [UTF-8 text][an entry a document][turns][summary][its length].
+
+The turns are 17 bytes each, in order of document. A validator's plan knows a part by its digest, which covers
+the text and the entries; so those must stay as they are for the same file.
+"""
 
 import hashlib
 import os
+import shutil
 import struct
 import tempfile
 import weakref
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from neurons.corpus.document import Document
+from neurons.corpus.document import Document, Turn
 from neurons.corpus.files import CHUNK_BYTES
 from protocol.errors import InputError
 
 ENTRY = struct.Struct("<QQII")  # start, end, prompt_chars, is_short
+TURN = struct.Struct("<QBII")  # document, role, start, end
+ROLES = ("system", "user", "assistant")
 LENGTH = struct.Struct("<I")
 
 
@@ -28,6 +37,7 @@ class PartFooter(BaseModel):
     documents: int = 0
     size: int = 0
     short_documents: int = 0
+    turns: int = 0
     first_short: str = ""  # "line 7"
     digest: str = ""
 
@@ -47,7 +57,8 @@ class Part:
         if end < 0 or (start := end - LENGTH.unpack(self.read(end, end + LENGTH.size))[0]) < 0:
             raise ValueError(path)
         self.summary = PartFooter.model_validate_json(self.read(start, end))
-        if start != self.summary.size + ENTRY.size * self.summary.documents:
+        self._turns_at = self.summary.size + ENTRY.size * self.summary.documents
+        if start != self._turns_at + TURN.size * self.summary.turns:
             raise ValueError(path)
 
     def read(self, start: int, end: int) -> bytes:
@@ -71,7 +82,19 @@ class Part:
 
     def document(self, index: int) -> Document:
         start, end, prompt_chars, is_short = self.entry(index)
-        return Document(self.read(start, end).decode(), prompt_chars, bool(is_short))
+        return Document(self.read(start, end).decode(), prompt_chars, bool(is_short), self.turns(index))
+
+    def turns(self, index: int) -> tuple[Turn, ...]:
+        def document_at(turn: int) -> int:
+            return int.from_bytes(self.read(at := self._turns_at + TURN.size * turn, at + 8), "little")
+
+        turns = range(self.summary.turns)
+        ends = (
+            self._turns_at + TURN.size * bisect_left(turns, each, key=document_at)
+            for each in (index, index + 1)
+        )
+        found = TURN.iter_unpack(self.read(*ends) if turns else b"")
+        return tuple(Turn(ROLES[role], start, end) for _, role, start, end in found)
 
     def digest(self, documents: int) -> str:
         """Of the first `documents` alone, to tell whether a file has only been added to."""
@@ -91,12 +114,14 @@ def write_part(file: BinaryIO, source: Path, documents: Iterable[tuple[Document,
     digest = hashlib.sha256()
     count = size = short = 0
     first_short = ""
-    with tempfile.SpooledTemporaryFile(CHUNK_BYTES, dir=str(Path(file.name).parent)) as entries:
+    spool = partial(tempfile.SpooledTemporaryFile, CHUNK_BYTES, dir=str(Path(file.name).parent))
+    with spool() as entries, spool() as turns:
         for document, where in documents:
             data = document.text.encode()
             file.write(data)
             digest.update(data)
             entries.write(ENTRY.pack(size, size + len(data), document.prompt_chars, document.is_short))
+            turns.writelines(TURN.pack(count, ROLES.index(role), *span) for role, *span in document.turns)
             count, size, short = count + 1, size + len(data), short + document.is_short
             if document.is_short and not first_short:
                 first_short = where.rpartition(", ")[2]
@@ -104,11 +129,15 @@ def write_part(file: BinaryIO, source: Path, documents: Iterable[tuple[Document,
         while chunk := entries.read(CHUNK_BYTES):
             file.write(chunk)
             digest.update(chunk)
+        turn_count = turns.tell() // TURN.size
+        turns.seek(0)
+        shutil.copyfileobj(turns, file)
     summary = PartFooter(
         source=os.fsencode(source),
         documents=count,
         size=size,
         short_documents=short,
+        turns=turn_count,
         first_short=first_short,
         digest=_name(digest.digest()),
     )

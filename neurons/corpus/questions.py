@@ -12,9 +12,10 @@ from itertools import chain, dropwhile, takewhile
 from pathlib import Path
 from typing import Any
 
+from neurons.config.dataset import Dataset
 from neurons.corpus.document import Document, make_document
 from neurons.corpus.record import Record, Unreadable, field_name
-from neurons.corpus.sources import kind_of
+from neurons.corpus.sources import find_sources, kind_of
 from neurons.corpus.structured import read_records
 from protocol.errors import InputError
 
@@ -36,6 +37,19 @@ class Question:
 
     def answered(self, choice: int) -> Document:
         return make_document(f" {self.choices[choice]}", f"{self.text}\nAnswer:")
+
+
+def load_questions(path: Path, settings: Dataset) -> list[Question]:
+    """Those of a file, or of a folder, which may also have a README or a dataset_info.json."""
+    saved_as = settings.encoding, settings.quotes
+    files = [
+        each.path
+        for each in find_sources([path]).sources
+        if each.named or each.kind not in ("text", "json") or holds_questions(each.path, *saved_as)
+    ]
+    if not (questions := [question for file in files for question in read_questions(file, *saved_as)]):
+        raise InputError(f"{path} holds no questions.")
+    return questions
 
 
 def holds_questions(path: Path, encoding: str | None, quotes: bool | None = None) -> bool:

@@ -11,11 +11,12 @@ import numpy as np
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.code import why_not_written
-from neurons.corpus.dialogue import what_is_said
-from neurons.corpus.document import Document, make_document
+from neurons.corpus.dialogue import role_of, what_is_said
+from neurons.corpus.document import Document, make_conversation, make_document
 from neurons.corpus.fields import (
     DIALOGUES,
     EXACT_PAIRS,
+    PAIRS,
     listed,
     lookup,
     named_fields,
@@ -30,6 +31,7 @@ from neurons.corpus.sources import Source
 from neurons.corpus.structured import read_records
 from neurons.corpus.tokens import CorpusTokenizer, codec_for
 from protocol.errors import InputError
+from protocol.synapse import Message
 
 
 class Stray(Exception):
@@ -97,10 +99,17 @@ def _document(
 ) -> Document:
     """`raw` is the integer type in a `bytes` value, or None if such a value is text."""
     values = [lookup(record, name) for name in names]
-    if names[-1] in DIALOGUES and isinstance(values[-1], list):
-        values[-1:] = what_is_said(record, values[-1])
+    turns = values[-1] if names[-1] in DIALOGUES and isinstance(values[-1], list) else None
+    if turns is not None:
+        values[-1:] = what_is_said(record, turns)
     pieces = [_piece(record, ",".join(names), value, raw) for value in values]
     texts = [piece for piece in pieces if isinstance(piece, str)]
+    if len(texts) == len(pieces) and turns is not None:
+        roles = ["system"] * (len(names) - 1) + list(map(role_of, turns))
+        return make_conversation(map(Message, roles, texts))
+    if len(texts) == len(pieces) and names in PAIRS and names not in EXACT_PAIRS:
+        asked = make_conversation(Message("user", text) for text in texts[:-1]).text
+        return make_conversation([Message("user", asked), Message("assistant", texts[-1])])
     if len(texts) == len(pieces):
         joint = "" if names in EXACT_PAIRS else "\n"
         prompt = "".join(text if text[-1:].isspace() else text + joint for text in texts[:-1] if text)

@@ -65,8 +65,8 @@ class Tokenizer(ABC):
         """As `encode`, but a special token's name is that token. For prompts, never for scored text."""
         return self.encode(text)
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """The text that asks for the assistant's next turn, with any BOS. Raises InputError if refused."""
+    def render_chat(self, messages: Sequence[Mapping[str, str]], *, asks: bool = True) -> str:
+        """As a text with any BOS, which `asks` for the assistant's next turn. Raises InputError."""
         raise InputError("the model has no chat template")
 
     def encode_bytes(self, data: bytes) -> list[int]:

@@ -115,3 +115,12 @@ def is_in_doubt(gap: Interval, margin: float, first_doubt: float, second_doubt: 
     """Whether the whole interval lies where those doubts leave no verdict."""
     inside = -margin - first_doubt < gap.low and gap.high < margin + second_doubt
     return gap.rows >= LEVEL_ROWS and inside and first_doubt + second_doubt > 0
+
+
+def stands_out(bits: NDArray[np.float64], usual: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Which of a model's [rows] it predicts far better than its others suggest, as if it had seen them.
+
+    `usual` [rows] is what others pay. Skill in another language looks the same, so this decides nothing.
+    """
+    ratios = bits / usual.clip(min=1e-6)
+    return np.asarray(ratios < np.median(ratios) / 2)

@@ -49,10 +49,10 @@ class GgufTokenizer(Tokenizer):
     def encode_special(self, text: str) -> list[int]:
         return self._for_prompts.encode_special(text) if self._converted else self.encode(text)
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, str]], *, asks: bool = True) -> str:
         if not self.has_chat_template:
             return super().render_chat(messages)
-        return self._for_prompts.render_chat(messages)
+        return self._for_prompts.render_chat(messages, asks=asks)
 
     @cached_property
     def _for_prompts(self) -> HubTokenizer:

@@ -77,10 +77,10 @@ class HubTokenizer(Tokenizer):
     def encode_special(self, text: str) -> list[int]:
         return list(self.hf.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False))
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, str]], *, asks: bool = True) -> str:
         try:
             return str(
-                self.hf.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+                self.hf.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=asks)
             )
         except (jinja2.TemplateError, ValueError) as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
