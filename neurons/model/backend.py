@@ -1,8 +1,11 @@
 """The interface to a language model: a vocabulary, predictions for whole rows, and rows that grow."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -69,6 +72,7 @@ class Backend(ABC):
     shares_steps: bool = False  # whether `step_together` is quicker than a step of each
     commit: str | None = None  # of the hub repository that it was read from
     base: str | None = None  # the model that an adapter was merged into, with its commit
+    sources: Sequence[str | Path] = ()  # of its weights: commits on the hub, and files on this machine
 
     @abstractmethod
     def predict_windows(self, windows: list[Window], use: Consumer) -> Job[None]:
@@ -99,6 +103,13 @@ class Backend(ABC):
         """Phrases that say exactly what was loaded, where its name does not."""
         facts = {"commit": self.commit, "base": self.base}
         return [f"{name} {value}" for name, value in facts.items() if value]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Its commit, or the SHA-256 of its file of weights. Of several, the SHA-256 of those, one a line."""
+        marks = [source if isinstance(source, str) else _sha256(source) for source in self.sources]
+        lines = "".join(f"{mark}\n" for mark in marks)
+        return hashlib.sha256(lines.encode()).hexdigest() if len(marks) > 1 else lines.strip()
 
     def begin(self, ids: Sequence[int]) -> list[int]:
         """`ids` as the model expects them: after its BOS, and never empty."""
@@ -151,6 +162,11 @@ class Backend(ABC):
                 yield Window(seen, len(more) + 1, end - (len(row) - read))
                 seen, read = [*seen, *row[read : read + 1]], read + 1
                 seen = self.slide(seen, self.window) if len(seen) > self.window else seen
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def require_finite(values: Tensor) -> None:

@@ -31,7 +31,7 @@ def _transformers(name: str, compute: Compute) -> "Backend":
 
     checkpoint = Checkpoint(name, compute)
     model = load_tuned(checkpoint, compute)
-    model.commit, model.base = checkpoint.commit, checkpoint.base
+    model.commit, model.base, model.sources = checkpoint.commit, checkpoint.base, checkpoint.sources
     return model
 
 

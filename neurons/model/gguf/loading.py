@@ -26,12 +26,14 @@ _SIZES = {" - Small": "_S", " - Medium": "_M", " - Large": "_L"}
 def load_gguf(name: str, compute: Compute) -> GgufBackend:
     placement = _placement(compute.device)
     file = find_gguf(name)
-    require_sound(name, file.path)
+    path = file.parts[0]  # llama.cpp finds the others beside it
+    require_sound(name, path)
     with explained(name, "weights"):
-        model = LlamaModel(file.path, **placement)
-        tokenizer = GgufTokenizer(name, file.path, model)
+        model = LlamaModel(path, **placement)
+        tokenizer = GgufTokenizer(name, path, model)
         backend = GgufBackend(model, tokenizer, _quantisation(model))
     backend.commit, backend.offloaded = file.commit, bool(placement["n_gpu_layers"])
+    backend.sources = [file.commit] if file.commit else file.parts
     if compute.autocast or ("precision" in compute.model_fields_set and compute.precision != "auto"):
         logger.info(f"{name} runs as its file holds it, in {backend.precision}, whatever precision is asked.")
     return backend
@@ -63,7 +65,7 @@ _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 @dataclass(frozen=True)
 class GgufFile:
-    path: Path  # the first part, beside which llama.cpp finds the others
+    parts: list[Path]
     commit: str | None = None
 
 
@@ -73,7 +75,7 @@ def find_gguf(name: str) -> GgufFile:
         parts = [path.with_name(part) for part in _parts(path.name)]
         if lacking := [part for part in parts if not part.is_file()]:
             raise InputError(f"{name} is split in {len(parts)} files, and {lacking[0].name} is missing.")
-        return GgufFile(parts[0])
+        return GgufFile(parts)
     typed = Repository.parse(name)
     words = typed.name.split("/", 2)
     if local_path(typed.name):
@@ -93,7 +95,7 @@ def _download(repository: Repository, parts: list[str]) -> GgufFile:
         if not path:
             raise repository.absence(part)
         paths.append(path)
-    return GgufFile(paths[0], pinned.revision)
+    return GgufFile(paths, pinned.revision)
 
 
 def _parts(file: str) -> list[str]:

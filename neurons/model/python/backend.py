@@ -31,8 +31,8 @@ class PythonBackend(Backend):
     device = torch.device("cpu")
     precision = "the predictor's own"
 
-    def __init__(self, name: str, folder: Path, predictor: Any, tokenizer: Tokenizer) -> None:
-        self._folder = folder
+    def __init__(self, name: str, file: Path, predictor: Any, tokenizer: Tokenizer) -> None:
+        self._folder, self.sources = file.parent, [file]
         self._name, self._predictor, self.tokenizer = name, predictor, tokenizer
         self.known_ids = len(tokenizer.tokens)
         if not callable(getattr(predictor, "predict", None)):

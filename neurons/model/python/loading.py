@@ -31,7 +31,7 @@ def load_predictor(name: str) -> PythonBackend:
             if not hasattr(module, class_name):
                 raise InputError(f"{file} has no class {class_name}.{_classes(module)}")
             predictor = getattr(module, class_name)()
-            return PythonBackend(name, path.parent, predictor, PredictorTokenizer(name, predictor))
+            return PythonBackend(name, path, predictor, PredictorTokenizer(name, predictor))
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # the user's code may raise anything

@@ -46,8 +46,12 @@ class Adapter:
         if not location.on_disk(*ADAPTER_WEIGHTS):
             for file in TOKENIZER_FILES:  # first, so that weights on disk mean a whole download
                 location.fetch(file)
-            if not any(map(location.fetch, ADAPTER_WEIGHTS)):
-                raise InputError(f"the adapter {self.name} has no {ADAPTER_WEIGHTS[0]}.")
+        weights = location.on_disk(*ADAPTER_WEIGHTS) or next(
+            filter(None, map(location.fetch, ADAPTER_WEIGHTS)), None
+        )
+        if not weights:
+            raise InputError(f"the adapter {self.name} has no {ADAPTER_WEIGHTS[0]}.")
+        self.source = location.commit or weights
 
     @classmethod
     def at(cls, location: Location) -> "Adapter | None":

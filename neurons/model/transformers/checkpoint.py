@@ -44,6 +44,12 @@ class Checkpoint:
             return None
         return str(self._base.place) if self._base.commit else self._base.name
 
+    @property
+    def sources(self) -> list[str | Path]:
+        """The commit or the weight files of the base, and then of each adapter."""
+        base = [self._base.commit] if self._base.commit else _weight_files(self._base)
+        return [*base, *(adapter.source for adapter in self.adapters)]
+
     def config(self) -> Any:
         return _read_config(self._base, self._trusted)
 
@@ -182,15 +188,22 @@ def _read_weights(location: Location, trusted: bool, **options: Any) -> Any:
     return model.eval()
 
 
+def _weight_files(location: Location) -> list[Path]:
+    """Those that transformers reads: one, or the shards that an index lists."""
+    first = location.on_disk(*WEIGHTS)
+    if not first or first.suffix != ".json":
+        return [first] if first else []
+    with explained(location.name, "weights"):
+        return sorted({first.parent / name for name in json.loads(first.read_bytes())["weight_map"].values()})
+
+
 def _warn_of_unread_files(location: Location) -> None:
     """A second save into one folder, or an adapter that lost its config, leaves weights that are not read."""
     first = location.on_disk(*WEIGHTS)
     if location.commit or not first:
         return
-    with explained(location.name, "weights"):
-        read = json.loads(first.read_bytes())["weight_map"].values() if first.suffix == ".json" else []
     present = {file.name for pattern in _WEIGHT_FILES for file in first.parent.glob(pattern)}
-    if unread := sorted(present - {first.name, *read}):
+    if unread := sorted(present - {file.name for file in _weight_files(location)}):
         logger.warning(f"{location.name} is read from {first.name}, so these go unused: {_some(unread)}.")
 
 

@@ -129,6 +129,14 @@ def test_an_adapter_on_the_hub_takes_the_revision_of_its_base_that_it_names(base
     assert not hub.requests
 
 
+def test_a_fingerprint_covers_the_adapter_and_its_base(base, tmp_path):
+    adapt(base, tmp_path / "a")
+    adapt(base, tmp_path / "b", KINDS["IA3"]())
+    other = str(byte_model(tmp_path / "other", "llama", seed=1, **LLAMA))
+    cases = [(base, None), (tmp_path / "a", None), (tmp_path / "b", None), (tmp_path / "a", other)]
+    assert len({load_model(str(name), Compute(base_model=on)).fingerprint for name, on in cases}) == 4
+
+
 def test_training_from_an_adapter_trains_every_weight(base, tmp_path):
     adapt(base, tmp_path)
     model, _ = load_pretrained(str(tmp_path), Compute())

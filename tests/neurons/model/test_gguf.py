@@ -1,6 +1,7 @@
 """GGUF files through llama.cpp, against the same weights in plain transformers."""
 
 import ctypes
+import hashlib
 import os
 import sys
 
@@ -152,7 +153,7 @@ def test_a_quantised_file_stays_quantised_and_close(served, file, tmp_path):
     blob = tmp_path / "sha256-1f0c"  # as Ollama names its files
     assert not llama_cpp.llama_model_quantize(bytes(file), bytes(blob), ctypes.byref(params))
     model = load(blob)
-    assert model.precision == "Q8_0"
+    assert (model.precision, model.fingerprint) == ("Q8_0", hashlib.sha256(blob.read_bytes()).hexdigest())
     assert 0 < abs(losses(model) - losses(served.model)).mean() < 0.1
 
 
@@ -161,7 +162,7 @@ def test_a_split_file_loads_from_any_part_here_or_on_the_hub(served, folder, tmp
     write_gguf(folder, parts / "tiny.gguf", split_max_tensors=12)
     commit = hub.push("lab/tiny", parts.parent, "v1")
     fetched = load("lab/tiny/F32/tiny-00001-of-00002.gguf@v1")
-    assert fetched.commit == commit
+    assert fetched.commit == fetched.fingerprint == commit
     for model in (fetched, load(parts / "tiny-00002-of-00002.gguf")):
         assert (losses(model) == losses(served.model)).all()
 

@@ -1,6 +1,7 @@
 """Revisions on the hub, and folders that hold more, or other, than plain weights."""
 
 import base64
+import hashlib
 import json
 
 import numpy as np
@@ -28,7 +29,8 @@ def test_each_revision_gives_its_own_weights_and_commit(hub, tmp_path):
         assert (losses(f"lab/model{revision}") == losses(folder)).all()
     hub.requests.clear()
     for revision, _, commit in cases:
-        assert load_model(f"lab/model{revision}", Compute()).commit == commit
+        model = load_model(f"lab/model{revision}", Compute())
+        assert model.commit == model.fingerprint == commit
     assert not hub.requests
 
 
@@ -85,6 +87,24 @@ def test_a_sharded_model_gives_no_warning(tmp_path, logged):
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
     assert (losses(tmp_path) == losses(tmp_path / "whole")).all() and not logged
+
+
+def test_a_local_models_fingerprint_is_the_sha256_of_its_weights(tmp_path):
+    def sha256(data):
+        return hashlib.sha256(data).hexdigest()
+
+    whole, sharded, predictor = byte_model(tmp_path / "whole"), tmp_path / "sharded", tmp_path / "flat.py"
+    transformers.AutoModelForCausalLM.from_pretrained(whole).save_pretrained(sharded, max_shard_size="20KB")
+    transformers.ByT5Tokenizer().save_pretrained(sharded)
+    predictor.write_text("class Flat:\n    tokens = [b'a']\n    predict = print")
+    shards = [sha256(file.read_bytes()) + "\n" for file in sorted(sharded.glob("*.safetensors"))]
+    assert len(shards) > 1
+    for name, data in {
+        whole: (whole / "model.safetensors").read_bytes(),
+        sharded: "".join(shards).encode(),
+        f"{predictor}:Flat": predictor.read_bytes(),
+    }.items():
+        assert load_model(str(name), Compute()).fingerprint == sha256(data)
 
 
 def test_fp8_weights_score_as_their_values(tmp_path):
