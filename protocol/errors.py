@@ -33,3 +33,7 @@ class QueryError(Exception):
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}"
+
+
+class OtherHotkey(QueryError):
+    """A message is soundly signed, but not by the hotkey that was asked."""

@@ -4,6 +4,7 @@ from neurons.check.findings import Findings
 from neurons.check.trial import FORWARD, STREAM, Trial, draw_challenge
 from neurons.config.caller import require_pinned
 from neurons.config.validator import StepSettings
+from neurons.scoring.outcome import Failure
 from neurons.views.remedies import remedy
 from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind, QueryError
@@ -29,9 +30,8 @@ async def check_address(
     except QueryError as error:
         # Silence before the greeting is a firewall or another program, not a slow model.
         named = error.kind in (FailureKind.UNAUTHENTICATED, FailureKind.VERSION)
-        kind = error.kind if named else FailureKind.UNREACHABLE
-        meaning, fix = remedy(kind)
-        name = "Signature" if kind is FailureKind.UNAUTHENTICATED else "Reachable"
+        meaning, fix = remedy(Failure.of(error).kind if named else FailureKind.UNREACHABLE)
+        name = "Signature" if error.kind is FailureKind.UNAUTHENTICATED else "Reachable"
         findings.add(name, f"the server {meaning} ({error.detail})", problem=fix)
         return
     if findings.count("problem"):

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from neurons.sampling.rows import Row
 from neurons.scoring.topk_losses import ForwardScore
-from protocol.errors import QueryError
+from protocol.errors import OtherHotkey, QueryError
 from protocol.vocab.segment import LACKING_BITS
 
 SUSPECT = "suspect"
+DISPLACED = "displaced"
 UNANSWERED_FACTOR = 1.25
 
 Domains = Mapping[str, slice]  # where each domain's rows lie in a challenge; without domains, all under ""
@@ -39,12 +40,12 @@ class StreamScore:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str  # a FailureKind, or SUSPECT
+    kind: str  # a FailureKind, SUSPECT or DISPLACED
     detail: str  # may hold a peer's words
 
     @classmethod
     def of(cls, error: QueryError) -> Self:
-        return cls(error.kind.value, error.detail)
+        return cls(DISPLACED if isinstance(error, OtherHotkey) else error.kind.value, error.detail)
 
 
 class Answered(NamedTuple):

@@ -1,7 +1,7 @@
 """What each failure means, and what a server's operator can do about it."""
 
 from neurons.config.validator import PROBATION_ANSWERS
-from neurons.scoring.outcome import SUSPECT
+from neurons.scoring.outcome import DISPLACED, SUSPECT
 from protocol.errors import FailureKind
 
 # A status, then the words that follow "the server", then the fix.
@@ -20,7 +20,11 @@ REMEDIES: dict[str, tuple[str, str]] = {
     ),
     FailureKind.UNAUTHENTICATED: (
         "fails the signature check",
-        "Set the clock by NTP, use the network's --network.charter, and announce an address of its own.",
+        "Set the clock by NTP, and use the network's --network.charter.",
+    ),
+    DISPLACED: (
+        "is not at its address, where another server answers",
+        "If it has stopped, start it again. If it runs, check --axon.external_ip and --axon.external_port.",
     ),
     FailureKind.VERSION: ("runs another version of logitnet", "Upgrade whichever side is older."),
     FailureKind.DENIED: (

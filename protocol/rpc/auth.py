@@ -7,7 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from protocol import wire_pb2 as wire
-from protocol.errors import FailureKind, QueryError
+from protocol.errors import FailureKind, OtherHotkey, QueryError
 from protocol.identity import Hotkey, verify
 
 MAX_CLOCK_SKEW_SECONDS = 30
@@ -58,7 +58,8 @@ class Exchange:
         if not verify(envelope.sender, signed_text(purpose, envelope, body), envelope.signature):
             raise _refusal("the signature is missing or wrong")
         if envelope.sender != self.peer:
-            raise _refusal(f"signed by {envelope.sender}, not by the hotkey that was asked")
+            detail = f"signed by {envelope.sender}, not by the hotkey that was asked"
+            raise OtherHotkey(FailureKind.UNAUTHENTICATED, detail)
         if envelope.receiver != self.hotkey.address:
             raise _refusal("the message was meant for another hotkey")
         if envelope.network != self.network:

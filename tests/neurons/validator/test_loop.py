@@ -181,7 +181,7 @@ async def test_a_record_that_claims_anothers_address_earns_nothing_and_gets_no_t
     victim, thief = await network.serve(Honest()), Hotkey.generate()
     network.membership.announce_server(thief, "thief", victim.endpoint.address, b"")
     peers = await network.validator(*rule).steps(2)
-    assert (peers[thief.address]["status"], peers[thief.address]["weight"]) == ("unauthenticated", 0)
+    assert (peers[thief.address]["status"], peers[thief.address]["weight"]) == ("displaced", 0)
     assert len(victim.service.queries) == 2
 
 

@@ -54,3 +54,22 @@ def test_a_shortened_name_keeps_its_end_and_says_that_it_is_cut():
     assert short_name("x" * 30 + "/final") == "…" + "x" * 17 + "/final"
     assert label(1, "x" * 60 + "-a") == "UID 1 (…" + "x" * 45 + "-a)"
     assert label(2, " ") == "UID 2 (no name)"
+
+
+async def test_a_crashed_server_whose_port_another_has_taken_is_told_that_and_not_of_clocks(network, capsys):
+    def explained():
+        Explain.parse([crashed.key]).run()
+        return capsys.readouterr().out
+
+    crashed, validator = await network.serve(Honest()), network.validator("--neuron.synapses=stream")
+    await validator.step()
+    await crashed.axon.stop()
+    await network.serve(Honest(), port=int(crashed.endpoint.address.rpartition(":")[2]))
+    assert (await validator.steps(1))[crashed.key]["status"] == "displaced"
+    texts = [explained()]
+    await network.serve(crashed.service, crashed.hotkey)
+    assert (await validator.steps(1))[crashed.key]["status"] == "ok"
+    await validator.publish()
+    (validator.folder / "report.json").unlink()  # as on the server's own machine
+    for text in [*texts, explained()]:
+        assert "another server answers" in text and "clock" not in text
