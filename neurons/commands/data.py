@@ -40,7 +40,9 @@ class Inspect(ValidatorSettings):
         skipped = {
             p: why for corpus in corpora.values() for p, why in corpus.skipped.items() if p not in read
         }
-        report = self._report(Corpus(parts, skipped))
+        origins = (origin for corpus in corpora.values() for origin in corpus.origins)
+        whole = Corpus(parts, skipped, origins)
+        report = self._report(whole)
         domains = {name: self._report(corpus, len(corpora)) for name, corpus in corpora.items() if name}
         if domains:  # rows are dealt evenly, so the text lasts as long as the shortest
             shortest = min(domains.values(), key=lambda domain: domain["steps_by_peers"][1])
@@ -48,8 +50,10 @@ class Inspect(ValidatorSettings):
         if self.as_json:
             print(json.dumps({"format": 1, **report, "domains": domains}, indent=1))
             return
-        lines = [line for name, domain in domains.items() for line in (name, *_lines(domain, "  "), "")]
-        lines += ["All domains", *_lines(report, "  ", leave_out="Skipped")] if domains else _lines(report)
+        lines = []
+        for name, domain in domains.items():
+            lines += [name, *_lines(corpora[name].describe(), domain, "  "), ""]
+        lines += ["All domains", *_lines({}, report, "  ")] if domains else _lines(whole.describe(), report)
         print("\n".join(map(printable, lines)))
 
     def _report(self, corpus: "Corpus", domains: int = 1) -> dict[str, Any]:
@@ -68,7 +72,13 @@ class Inspect(ValidatorSettings):
         topk = self.nucleus.topk
         return {
             "sources": len(corpus.parts),
+            "origins": list(map(asdict, corpus.origins)),
+            "files": [str(source.path) for source in corpus.parts],
+            "fields": corpus.fields,
+            "begins": corpus.describe()["Begins"],
             "documents": len(corpus),
+            "conversations": corpus.conversations,
+            "unanswered_conversations": corpus.unanswered,
             "bytes": corpus.bytes,
             "tokens": count.tokens,
             "tokens_exact": count.exact,
@@ -84,27 +94,33 @@ class Inspect(ValidatorSettings):
         }
 
 
-def _lines(report: dict[str, Any], indent: str = "", leave_out: str = "") -> list[str]:
+def _lines(read: dict[str, str], report: dict[str, Any], indent: str = "") -> list[str]:
+    """`read` is empty for the total of several domains, which have each said what they read and skipped."""
     files, about = report["skipped_files"], "" if report["tokens_exact"] else "about "
     skipped = [f"{file['path']}: {file['reason']}" for file in files[:MAX_LISTED_FILES]]
     if len(files) > MAX_LISTED_FILES:
         skipped.append(f"and {many(len(files) - MAX_LISTED_FILES, 'more file')}; --json lists them")
     if short := report["skipped"]:
         skipped.insert(0, f"{many(short, 'document')} under two tokens, first at {report['first_skipped']}")
+    documents = [f"{report['documents']:,} in {many(report['sources'], 'source')}"]
+    if report["conversations"]:
+        documents.append(many(report["conversations"], "conversation"))
+    if unanswered := report["unanswered_conversations"]:
+        documents[-1] += f", of which {unanswered:,} with no assistant's turn will not be scored"
     sections = {
-        "Documents": [f"{report['documents']:,} in {many(report['sources'], 'source')}"],
+        **{heading: [line] for heading, line in read.items()},
+        "Documents": documents,
         "Bytes": [f"{report['bytes']:,}"],
         "Tokens": [f"{about}{report['tokens']:,} ({report['tokenizer']})"],
         "Lengths": [
             ", ".join(f"{name} {size:,}" for name, size in report["document_bytes"].items()) + " bytes"
         ],
-        "Skipped": skipped or ["nothing"],
+        "Skipped": (skipped or ["nothing"]) if read else [],
         "Validator": [
             f"{'about' if steps else 'under'} {many(steps or 1, 'step')} with {many(peers, 'peer')}"
             for peers, steps in report["steps_by_peers"].items()
         ],
     }
-    sections.pop(leave_out, None)
     return [
         f"{indent}{'' if at else name:<11}{line}"
         for name, lines in sections.items()

@@ -10,14 +10,14 @@ from pathlib import Path
 from filelock import FileLock
 
 from neurons.config.dataset import Dataset
-from neurons.corpus.document import Document
+from neurons.corpus.document import Reading
 from neurons.corpus.part import Part, PartGone, write_part
 from neurons.corpus.reader import read_documents
 from neurons.corpus.sources import BUILTIN, Source
 from protocol.errors import InputError
 from protocol.storage import home, replacing
 
-FORMAT = 2  # raise it when a part's layout or a reader's result changes, and all parts are made again
+FORMAT = 3  # raise it when a part's layout or a reader's result changes, and all parts are made again
 MAX_OPEN_PARTS = 64
 DOCUMENTS_BETWEEN_UPDATES = 10
 
@@ -97,10 +97,8 @@ def sweep(in_use: set[Path]) -> None:
             draft.unlink()
 
 
-def _counted(
-    documents: Iterator[tuple[Document, str]], progress: Callable[[int], None]
-) -> Iterator[tuple[Document, str]]:
-    for count, item in enumerate(documents, 1):
+def _counted(readings: Iterator[Reading], progress: Callable[[int], None]) -> Iterator[Reading]:
+    for count, item in enumerate(readings, 1):
         if count % DOCUMENTS_BETWEEN_UPDATES == 0:
             progress(count)
         yield item

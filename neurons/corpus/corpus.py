@@ -2,9 +2,11 @@
 
 import bisect
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
+
+from loguru import logger
 
 from neurons.config.dataset import Dataset
 from neurons.corpus import cache
@@ -12,13 +14,18 @@ from neurons.corpus.document import Document
 from neurons.corpus.finding import find_corpus
 from neurons.corpus.part import Part
 from neurons.corpus.reader import Stray
-from neurons.corpus.sources import BUILTIN, FORMATS, Found, Source
+from neurons.corpus.sources import BUILTIN, FORMATS, Found, Origin, Source
 from protocol.errors import InputError
 from utils.progress import ProgressBar
 
+SHOWN_NAMES = 5
+SHOWN_CHARS = 100
+
 
 class Corpus:
-    def __init__(self, parts: Mapping[Source, Part], skipped: Mapping[Path, str]) -> None:
+    def __init__(
+        self, parts: Mapping[Source, Part], skipped: Mapping[Path, str], origins: Iterable[Origin]
+    ) -> None:
         self.parts = dict(parts)
         self.skipped = dict(skipped)  # files that were not read, and why
         self._parts = list(parts.values())
@@ -30,7 +37,12 @@ class Corpus:
             _first_short(source, part) for source, part in parts.items() if part.summary.short_documents
         )
         self.first_short = next(shorts, None)  # its file and line
-        self.public = BUILTIN in parts
+        self.conversations = sum(summary.conversations for summary in summaries)
+        self.unanswered = sum(summary.unanswered for summary in summaries)
+        self.fields = tuple(dict.fromkeys(name for summary in summaries for name in summary.fields))
+        self.origins = list(dict.fromkeys(origins))
+        self.public = any(origin.public for origin in self.origins)  # some of it, at least
+        self.is_builtin = BUILTIN in parts
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -42,6 +54,29 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Document]:
         return (part.document(index) for part in self._parts for index in range(part.summary.documents))
+
+    def describe(self) -> dict[str, str]:
+        """What was read, by heading, so that a wrong file or column is seen at once."""
+        files = _some([source.path.name for source in self.parts])
+        origins = _some([str(origin) for origin in self.origins])
+        named = [source.path.name for source in self.parts] == [Path(each.name).name for each in self.origins]
+        start = next((document.text for document in self if not document.is_short), "")
+        lines = {
+            "Files": origins if named or self.is_builtin else f"{files} in {origins}",
+            "Fields": _some(self.fields),
+            "Begins": " ".join(start[:SHOWN_CHARS].split()) + "…" * (len(start) > SHOWN_CHARS),
+        }
+        return {heading: line for heading, line in lines.items() if line}
+
+    def log(self) -> None:
+        """The first lines of a run."""
+        for heading, line in self.describe().items():
+            logger.info("{}: {}", heading, line)
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - SHOWN_NAMES
+    return ", ".join(names[:SHOWN_NAMES]) + f" and {more:,} more" * (more > 0)
 
 
 def open_corpus(settings: Dataset, *, allow_empty: bool = False, leave_out: Collection[Path] = ()) -> Corpus:
@@ -56,7 +91,7 @@ def open_corpus(settings: Dataset, *, allow_empty: bool = False, leave_out: Coll
             with set_aside_if_stray(source, found):
                 parts[source] = _open_part(source, settings, len(parts), bar, done)
     cache.sweep({part.path for part in parts.values()})
-    corpus = Corpus(parts, found.skipped)
+    corpus = Corpus(parts, found.skipped, found.origins)
     if not allow_empty:
         require_usable(settings, found, len(corpus), corpus.short_documents)
     return corpus

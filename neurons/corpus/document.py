@@ -31,6 +31,14 @@ class Document:
     turns: tuple[Turn, ...] = ()  # of a conversation, whose text is its messages with line breaks between
 
 
+class Reading(NamedTuple):
+    """A document as a reader gives it."""
+
+    document: Document
+    where: str  # "FILE, line 7"
+    fields: tuple[str, ...] = ()  # of a record, that it was made from
+
+
 def make_document(response: str, prompt: str = "") -> Document:
     text = unicodedata.normalize("NFC", prompt + response)
     return Document(text, min(len(text), len(unicodedata.normalize("NFC", prompt))), _is_short(text))

@@ -25,6 +25,7 @@ class Examples:
         self._answers = [question.answered(question.answer) for question in questions]
         others = {*found} - {*paths} | {*quizzes}
         self._corpus = open_corpus(settings, allow_empty=allow_empty or bool(quizzes), leave_out=others)
+        self._corpus.log()
         warn_of_skipped(
             {path: why for path, why in self._corpus.skipped.items() if not is_output(path.parent)}
         )

@@ -8,7 +8,7 @@ from neurons.config.dataset import Dataset, DomainDataset
 from neurons.config.train import CHECKPOINTS, LOG
 from neurons.corpus.code import BUILT_OR_COPIED, MANIFEST
 from neurons.corpus.reader import is_stray
-from neurons.corpus.sources import BUILTIN, Found, Source, list_sources
+from neurons.corpus.sources import BUILTIN, Found, Origin, Source, list_sources
 from protocol.errors import InputError
 
 CODE_BESIDE_TEXT = "source code beside other text; pick it with a glob, or read all with --dataset.domains"
@@ -20,7 +20,7 @@ def find_corpus(settings: Dataset, *, missing_ok: bool = False) -> Found:
     if not settings.path:
         if is_domain:  # `by_domain` gives each a path
             raise InputError("this command does not read --dataset.domains. Give --dataset.path.")
-        return Found([BUILTIN])
+        return Found([BUILTIN], origins=[Origin("the built-in text", public=True)])
     found = Found()
     for path in settings.path:
         here = list_sources(path, missing_ok=missing_ok, installed=not is_domain)

@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from neurons.corpus.document import Document, Turn
+from neurons.corpus.document import Document, Reading, Turn
 from neurons.corpus.files import CHUNK_BYTES
 from protocol.errors import InputError
 
@@ -38,7 +38,10 @@ class PartFooter(BaseModel):
     size: int = 0
     short_documents: int = 0
     turns: int = 0
+    conversations: int = 0
+    unanswered: int = 0  # conversations with no turn of an assistant
     first_short: str = ""  # "line 7"
+    fields: tuple[str, ...] = ()
     digest: str = ""
 
     model_config = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
@@ -110,19 +113,23 @@ def _name(digest: bytes) -> str:
     return digest[:16].hex()
 
 
-def write_part(file: BinaryIO, source: Path, documents: Iterable[tuple[Document, str]]) -> None:
+def write_part(file: BinaryIO, source: Path, readings: Iterable[Reading]) -> None:
     digest = hashlib.sha256()
-    count = size = short = 0
-    first_short = ""
+    count = size = short = conversations = unanswered = 0
+    first_short, fields = "", dict[str, None]()
     spool = partial(tempfile.SpooledTemporaryFile, CHUNK_BYTES, dir=str(Path(file.name).parent))
     with spool() as entries, spool() as turns:
-        for document, where in documents:
+        for document, where, names in readings:
             data = document.text.encode()
             file.write(data)
             digest.update(data)
             entries.write(ENTRY.pack(size, size + len(data), document.prompt_chars, document.is_short))
             turns.writelines(TURN.pack(count, ROLES.index(role), *span) for role, *span in document.turns)
             count, size, short = count + 1, size + len(data), short + document.is_short
+            fields |= dict.fromkeys(names)
+            if document.turns:
+                conversations += 1
+                unanswered += all(turn.role != "assistant" for turn in document.turns)
             if document.is_short and not first_short:
                 first_short = where.rpartition(", ")[2]
         entries.seek(0)
@@ -138,7 +145,10 @@ def write_part(file: BinaryIO, source: Path, documents: Iterable[tuple[Document,
         size=size,
         short_documents=short,
         turns=turn_count,
+        conversations=conversations,
+        unanswered=unanswered,
         first_short=first_short,
+        fields=tuple(fields),
         digest=_name(digest.digest()),
     )
     footer = summary.model_dump_json().encode()

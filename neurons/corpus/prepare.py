@@ -11,7 +11,7 @@ from loguru import logger
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.corpus import refuse_short, require_usable, set_aside_if_stray
-from neurons.corpus.document import Document
+from neurons.corpus.document import Document, Reading
 from neurons.corpus.finding import find_corpus
 from neurons.corpus.formats.mds_writer import MdsWriter
 from neurons.corpus.reader import read_documents
@@ -44,7 +44,7 @@ def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
             f"{len(codec.tokens):,}. Use uint32."
         )
 
-    def documents() -> Iterator[tuple[Document, str]]:
+    def documents() -> Iterator[Reading]:
         for source in list(found.sources):
             with set_aside_if_stray(source, found):
                 yield from read_documents(source, settings)
@@ -54,7 +54,7 @@ def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
         count = short = tokens = altered = 0
         prompts = False
         with ProgressBar() as bar:
-            for document, where in documents():
+            for document, where, _ in documents():
                 if document.is_short:
                     refuse_short(settings, where)
                 count, short = count + 1, short + document.is_short
@@ -64,7 +64,7 @@ def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
         warn_of_skipped(found.skipped)
         writer = MdsWriter(output, encoding, prompts=prompts)
         with ProgressBar(count) as bar:
-            for done, (document, _) in enumerate(documents(), 1):
+            for done, (document, *_) in enumerate(documents(), 1):
                 ids = codec.encode(document.text)
                 writer.add(ids, _prompt_tokens(codec, document, ids))
                 tokens, altered = tokens + len(ids), altered + (codec.text(ids) != document.text)

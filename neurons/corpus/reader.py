@@ -12,7 +12,7 @@ import numpy as np
 from neurons.config.dataset import Dataset
 from neurons.corpus.code import why_not_written
 from neurons.corpus.dialogue import role_of, what_is_said
-from neurons.corpus.document import Document, make_conversation, make_document
+from neurons.corpus.document import Document, Reading, make_conversation, make_document
 from neurons.corpus.fields import (
     DIALOGUES,
     EXACT_PAIRS,
@@ -38,7 +38,7 @@ class Stray(Exception):
     """A file that only lies among the text, such as a dataset_info.json. The message says what it is."""
 
 
-def read_documents(source: Source, settings: Dataset) -> Iterator[tuple[Document, str]]:
+def read_documents(source: Source, settings: Dataset) -> Iterator[Reading]:
     """Each document, and where it stands."""
     try:
         if source.optional and source.kind == "code":
@@ -65,19 +65,19 @@ def _require_written(source: Source, settings: Dataset) -> None:
         raise Stray(reason)
 
 
-def _documents(source: Source, settings: Dataset) -> Iterator[tuple[Document, str]]:
+def _documents(source: Source, settings: Dataset) -> Iterator[Reading]:
     if source.kind == "builtin":
         for text, name in {text: name for name, text in sorted(topics.items())}.items():
-            yield make_document(text.strip()), f"{source.path}, {name}"
+            yield Reading(make_document(text.strip()), f"{source.path}, {name}")
     elif source.kind in ("text", "code"):
         whole = settings.split == "file" if settings.split else source.kind == "code"
         for text, line in (read_whole if whole else read_paragraphs)(source.path, settings.encoding):
-            yield make_document(text), f"{source.path}, line {line}"
+            yield Reading(make_document(text), f"{source.path}, line {line}")
     else:
         raw = settings.token_encoding if source.kind == "mds" else None
         codec = functools.cache(lambda: codec_for(source.path, settings.tokenizer))
         for record, names in with_fields(_records(source, settings), settings.field):
-            yield _document(record, names, codec, raw), record.where
+            yield Reading(_document(record, names, codec, raw), record.where, names)
 
 
 def _records(source: Source, settings: Dataset) -> Iterator[Record]:

@@ -50,9 +50,24 @@ BUILTIN = Source(Path("pydoc_data.topics"), "builtin")
 
 
 @dataclass(frozen=True)
+class Origin:
+    """A path as the user gave it."""
+
+    name: str
+    commit: str | None = None  # of a data set on the hub
+    public: bool = False
+
+    def __str__(self) -> str:
+        facts = [f"commit {self.commit[:12]}"] if self.commit else []
+        facts += ["public"] * self.public
+        return f"{self.name} ({', '.join(facts)})" if facts else self.name
+
+
+@dataclass(frozen=True)
 class Found:
     sources: list[Source] = field(default_factory=list)
     skipped: dict[Path, str] = field(default_factory=dict)  # with the reason
+    origins: list[Origin] = field(default_factory=list)
     _kinds: dict[Path, str] = field(default_factory=dict)  # of what `extend` has added, by real path
 
     def leave_out(self, unwanted: Callable[[Source], bool], reason: str) -> None:
@@ -61,6 +76,7 @@ class Found:
 
     def extend(self, other: "Found") -> None:
         """Add what is not here yet, under any name. An MDS folder stands for all that lies in it."""
+        self.origins.extend(other.origins)
         for source in other.sources:
             real = source.path.resolve()
             if real not in self._kinds and self._kinds.get(real.parent) != "mds":
@@ -89,6 +105,7 @@ def find_sources(paths: Sequence[Path], *, missing_ok: bool = False) -> Found:
 def list_sources(path: Path, *, missing_ok: bool = False, installed: bool = True) -> Found:
     """All that a file, folder or glob holds. `installed` takes in the text in the likes of node_modules."""
     walk = _Walk(installed)
+    walk.found.origins.append(Origin(str(path)))
     if path.exists():
         if not path.is_dir() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device. Save its text to a file, and give that.")

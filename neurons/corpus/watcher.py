@@ -28,6 +28,7 @@ class CorpusWatcher:
         self.corpus = open_corpus(settings)
         self._due: dict[Source | None, float] = {}  # None stands for the search for files
         self._problems: dict[Source | None, str] = {}
+        self.corpus.log()
         warn_of_skipped(self.corpus.skipped)
 
     def forget(self) -> None:
@@ -62,7 +63,7 @@ class CorpusWatcher:
                 parts[source] = part
         if parts == self.corpus.parts:
             return False
-        self.corpus = Corpus(parts, found.skipped)
+        self.corpus = Corpus(parts, found.skipped, found.origins)
         cache.sweep({part.path for part in parts.values()})
         return True
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from loguru import logger
 
 from neurons.config.dataset import Dataset
+from neurons.corpus.corpus import Corpus
 from neurons.corpus.part import PartGone
 from neurons.corpus.stats import CorpusStats
 from neurons.corpus.watcher import CorpusWatcher
@@ -38,18 +39,24 @@ class TextSupply:
     def __init__(
         self, settings: Dataset, folder: Path, record: Record | None, *, reuse: bool, domain: str = ""
     ) -> None:
-        """`folder` keeps its place. With no `record` nothing is spent, and public text never is."""
+        """`folder` keeps its place. With no `record` nothing is spent, and the built-in text never is."""
         self._settings, self._reuse = settings, reuse
         self._watch = CorpusWatcher(settings)
-        self._record = None if self._watch.corpus.public else record
+        self._record = None if self.corpus.is_builtin else record
         self._state = Place(folder, domain)
         self._unfilled: tuple[RowRequest, EpochPlan] | None = None
         self._warned_small = self._replaced = False
         self.bytes_drawn = 0  # in this run; text that is deleted does not count
         self._flag = "--dataset.domains" if domain else "--dataset.path"
         self._resume()
-        if record and self._watch.corpus.public:
+        if record and self.corpus.is_builtin:
             logger.warning("The built-in text is public, so a peer can memorise it. Give --dataset.path.")
+        elif record and (public := [origin.name for origin in self.corpus.origins if origin.public]):
+            logger.warning("{} is public, so a peer may have learnt it, or can look it up.", public[0])
+
+    @property
+    def corpus(self) -> Corpus:
+        return self._watch.corpus
 
     def stats(self) -> CorpusStats:
         corpus, plan = self._watch.corpus, self._plan

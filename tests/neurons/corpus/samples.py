@@ -1,8 +1,11 @@
 """Small corpora whose text is easy to follow."""
 
+import contextlib
 import json
 import random
 import struct
+
+from loguru import logger
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.corpus import open_corpus
@@ -10,6 +13,16 @@ from neurons.corpus.corpus import open_corpus
 
 def texts(*paths, **settings):
     return [document.text for document in open_corpus(Dataset(path=list(paths), **settings))]
+
+
+@contextlib.contextmanager
+def logged():
+    lines = []
+    sink = logger.add(lambda line: lines.append(line.record["message"]))
+    try:
+        yield lines
+    finally:
+        logger.remove(sink)
 
 
 def numbered(label, documents, words):

@@ -131,4 +131,6 @@ def test_inspect_gives_each_domain_and_lasts_as_long_as_the_shortest(tmp_path, c
     assert figures == {"prose": (640, 80), "code": (64, 8)}  # 8 rows of each a step
     assert (report["documents"], report["steps"], report["domains"]["code"]["bytes"]) == (704, 8, 64 * 12)
     Inspect.parse(flags).run()
-    assert "code\n  Documents  64 in 64 sources\n" in capsys.readouterr().out
+    files = f"0.py, 1.py, 10.py, 11.py, 12.py and 59 more in {code}"
+    lines = ["code", f"  Files      {files}", "  Begins     value = 000", "  Documents  64 in 64 sources"]
+    assert "\n".join(lines) in capsys.readouterr().out

@@ -11,7 +11,7 @@ from loguru import logger
 from neurons.config.dataset import Dataset
 from neurons.corpus import cache
 from neurons.corpus.corpus import open_corpus
-from neurons.corpus.document import Document
+from neurons.corpus.document import Document, Reading
 from neurons.corpus.prepare import prepare
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import numbered, texts, write_text
@@ -142,7 +142,7 @@ def test_what_an_earlier_reader_made_of_a_file_is_replaced(tmp_path, home, monke
     (path := tmp_path / "a.csv").write_text("id,text\n1,Right words\n")
     with monkeypatch.context() as patch:
         patch.setattr(cache, "FORMAT", cache.FORMAT - 1)
-        patch.setattr(cache, "read_documents", lambda *_: iter([(Document("Wrong words"), "line 2")]))
+        patch.setattr(cache, "read_documents", lambda *_: iter([Reading(Document("Wrong words"), "line 2")]))
         assert texts(path) == ["Wrong words"]
     assert texts(path) == ["Right words"]
     assert len(list(home.rglob("*.part"))) == 1

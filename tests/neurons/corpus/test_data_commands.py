@@ -10,13 +10,15 @@ from neurons.commands.data import Inspect, Prepare
 from neurons.config.dataset import Dataset, ValidatorDataset
 from neurons.corpus import tokens
 from neurons.corpus.corpus import open_corpus
+from neurons.corpus.examples import Examples
 from neurons.corpus.formats import mds_writer
 from neurons.corpus.formats.mds import read_mds
+from neurons.corpus.watcher import CorpusWatcher
 from neurons.sampling import survey
 from neurons.sampling.rows import RowRequest
 from neurons.sampling.supply import OutOfText, TextSupply
 from protocol.errors import InputError
-from tests.neurons.corpus.samples import numbered, texts, write_text
+from tests.neurons.corpus.samples import logged, numbered, texts, write_text
 from tests.support import PYTHIA, Process, run, shared, wait_for
 
 
@@ -178,3 +180,19 @@ def test_an_interrupted_prepare_leaves_no_corpus_and_can_be_run_again(data, tmp_
         texts(out)
     data(Prepare, write_text(source, ["Some words"]), out)
     assert sorted(path.name for path in out.iterdir()) == ["index.json", "logitnet.json", "shard.00000.mds"]
+
+
+def test_inspect_and_a_run_say_what_was_read(data, tmp_path, capsys):
+    chats = [[("user", "Is anybody there?")], [("user", "Hello?"), ("assistant", "Good day.")]]
+    records = [{"messages": [{"role": role, "content": said} for role, said in chat]} for chat in chats]
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    report = data(Inspect, path)
+    assert (report["fields"], report["begins"]) == (["messages"], "Is anybody there?")
+    assert (report["conversations"], report["unanswered_conversations"]) == (2, 1)
+    assert report["origins"] == [{"name": str(path), "commit": None, "public": False}]
+    Inspect.parse([str(path)]).run()
+    assert "2 conversations, of which 1 with no assistant's turn" in capsys.readouterr().out
+    for run_on in (Examples, CorpusWatcher):
+        with logged() as lines:
+            run_on(Dataset(path=[path]))
+        assert lines == [f"Files: {path}", "Fields: messages", "Begins: Is anybody there?"]

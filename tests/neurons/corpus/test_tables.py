@@ -18,7 +18,7 @@ NOTES = ["The ferry leaves at nine", "Bring a coat, since it may rain", "Tickets
 def read(tmp_path):
     def read(content, **settings):
         (path := tmp_path / "table.csv").write_bytes(content.encode())
-        return [document.text for document, _ in read_documents(Source(path, "csv"), Dataset(**settings))]
+        return [document.text for document, *_ in read_documents(Source(path, "csv"), Dataset(**settings))]
 
     return read
 
