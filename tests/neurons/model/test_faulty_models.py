@@ -48,7 +48,8 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path):
     assert examine("xlnet").outcome == REFUSED
     build("llama that is not causal", tmp_path / "model")
     code, out, err = logitnet("eval", tmp_path / "model", "--dataset.path", write_text(tmp_path / "a.txt", 2))
-    assert (code, out, err.count("\n")) == (2, "", 1) and "not causal" in err
+    files, begins, refusal = err.splitlines()
+    assert (code, out) == (2, "") and "Files: " in files and "Begins: " in begins and "not causal" in refusal
 
 
 @pytest.mark.parametrize("name", ["mamba", "rwkv"])
