@@ -25,6 +25,7 @@ COMMANDS = {
     "logitnet explain": "explain:Explain",
     "logitnet query": "query:QueryCommand",
     "logitnet gateway": "gateway:Gateway",
+    "logitnet usage": "usage:Usage",
     "logitnet wallet new": "wallet:New",
     "logitnet wallet show": "wallet:Show",
     "logitnet network create": "network:Create",

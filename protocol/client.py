@@ -236,7 +236,7 @@ class Continuation(AsyncGenerator[str, None]):
         async with self._pool as pool:
             while self._tokens_left > 0:
                 first, *others = await pool.connect()
-                alone = not others and "Generate" in first.calls
+                alone = not others and ("generate" in first.offers or "topk" not in first.offers)
                 async with contextlib.aclosing(self._tokens(first) if alone else self._phrases()) as pieces:
                     async for piece in pieces:
                         self._text += piece

@@ -13,6 +13,8 @@ class FailureKind(StrEnum):
     UNAUTHENTICATED = "unauthenticated"
     VERSION = "other version"
     DENIED = "denied"
+    NOT_OFFERED = "not offered"
+    OVER_QUOTA = "over quota"
     BUSY = "busy"
     BAD_REQUEST = "bad request"
     BAD_REPLY = "bad reply"

@@ -2,9 +2,10 @@
 
 import hashlib
 import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,34 @@ MAX_STREAM_SECONDS = 900
 MAX_VOCAB_SIZE = 1 << 19
 MAX_TOKEN_BYTES = 1_024
 MAX_VOCABULARY_BYTES = 64 << 20
+STATED_STEP_BYTES = 1_024
+
+Offer = Literal["score", "topk", "generate"]
+OFFERS: tuple[Offer, ...] = get_args(Offer)
+OFFER_OF: dict[str, Offer] = {
+    "Declare": "score",
+    "Quota": "score",
+    "TextCausalLMStream": "score",
+    "Forward": "topk",
+    "Generate": "generate",
+    "Tokenize": "generate",
+}
+
+
+def not_offered(wanted: Offer, offers: Collection[Offer]) -> QueryError:
+    has, needs = (" ".join(each for each in OFFERS if each in some) for some in (offers, {*offers, wanted}))
+    detail = f"this server offers only `{has}`. Its owner would need --neuron.offer {needs}"
+    return QueryError(FailureKind.NOT_OFFERED, detail)
+
+
+def quota_bytes(pieces: Iterable[bytes]) -> int:
+    """What contexts or tokens take from a quota. None is free, since each earns a prediction."""
+    return sum(max(1, len(piece)) for piece in pieces)
+
+
+def stated_bytes(size: int) -> int:
+    """What a stream of this size states at its opening: rounded up, so that it shows no span's end."""
+    return -(-size // STATED_STEP_BYTES) * STATED_STEP_BYTES
 
 
 class Message(NamedTuple):

@@ -36,18 +36,24 @@ class HelloRequest(_message.Message):
     def __init__(self, sender: _Optional[str] = ..., nonce: _Optional[bytes] = ..., wire: _Optional[int] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("model", "vocabulary_digest", "certificate", "calls", "wire")
+    __slots__ = ("model", "vocabulary_digest", "certificate", "offers", "wire")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
     WIRE_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocabulary_digest: bytes
     certificate: bytes
-    calls: _containers.RepeatedScalarFieldContainer[str]
+    offers: _containers.RepeatedScalarFieldContainer[str]
     wire: int
-    def __init__(self, model: _Optional[str] = ..., vocabulary_digest: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., calls: _Optional[_Iterable[str]] = ..., wire: _Optional[int] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., vocabulary_digest: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., offers: _Optional[_Iterable[str]] = ..., wire: _Optional[int] = ...) -> None: ...
+
+class Allowance(_message.Message):
+    __slots__ = ("bytes_left",)
+    BYTES_LEFT_FIELD_NUMBER: _ClassVar[int]
+    bytes_left: int
+    def __init__(self, bytes_left: _Optional[int] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("rows", "tokens", "next_topk", "lm_topk")
@@ -146,14 +152,16 @@ class Turn(_message.Message):
     def __init__(self, accept: _Optional[_Union[Signed, _Mapping]] = ..., log_probabilities: _Optional[bytes] = ..., seal: _Optional[_Union[Signed, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
 
 class Opening(_message.Message):
-    __slots__ = ("vocabulary_digest", "comparison", "number")
+    __slots__ = ("vocabulary_digest", "comparison", "number", "most_bytes")
     VOCABULARY_DIGEST_FIELD_NUMBER: _ClassVar[int]
     COMPARISON_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
+    MOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     vocabulary_digest: bytes
     comparison: bytes
     number: int
-    def __init__(self, vocabulary_digest: _Optional[bytes] = ..., comparison: _Optional[bytes] = ..., number: _Optional[int] = ...) -> None: ...
+    most_bytes: int
+    def __init__(self, vocabulary_digest: _Optional[bytes] = ..., comparison: _Optional[bytes] = ..., number: _Optional[int] = ..., most_bytes: _Optional[int] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("rows",)

@@ -11,6 +11,7 @@ from protocol.errors import FailureKind, QueryError
 from protocol.identity import Hotkey
 from protocol.rpc.auth import MAX_CLOCK_SKEW_SECONDS
 from protocol.rpc.dendrite import Connection, Dendrite
+from protocol.synapse import OFFERS
 
 DHT_SKEW_SECONDS = 3
 
@@ -43,21 +44,24 @@ async def check_address(
         Endpoint(server.address, connection.hotkey),
     )
     trial = Trial(settings, challenge, findings, endpoint, hotkey, connection.network, device)
-    failure = await trial.forward()
-    if failure and failure.kind == FailureKind.DENIED:
-        fix = "That is usual beyond loopback. To score it, name a staked key with --wallet.hotkey."
-        findings.add("Queries", f"not scored: {failure.detail}", warning=fix)
-        return
-    trial.fail(FORWARD, failure)
-    trial.fail(STREAM, await trial.stream())
+    for offer, name, ask in [("topk", FORWARD, trial.forward), ("score", STREAM, trial.stream)]:
+        failure = await ask() if offer in connection.offers else None
+        if failure and failure.kind == FailureKind.DENIED:
+            fix = (
+                "That is usual beyond loopback. To score it, name a key that it answers with --wallet.hotkey."
+            )
+            findings.add("Queries", f"not scored: {failure.detail}", warning=fix)
+            return
+        trial.fail(name, failure)
 
 
 def _greeting(connection: Connection, network: str | None, findings: Findings) -> None:
-    offset = connection.clock_offset
+    offset, offers = connection.clock_offset, [offer for offer in OFFERS if offer in connection.offers]
     findings.figures |= {
         "model": connection.model,
         "hotkey": connection.hotkey,
         "network": connection.network,
+        "offers": offers,
         "tls": connection.encrypted,
         "clock_offset": offset,
     }
@@ -65,6 +69,8 @@ def _greeting(connection: Connection, network: str | None, findings: Findings) -
         "Reachable",
         f"{'over TLS' if connection.encrypted else 'without TLS'}; it declares {connection.model}",
     )
+    unranked = "No comparison can take it, nor the `stream` rule. Add `score` to --neuron.offer."
+    findings.add("Offers", ", ".join(offers) or "nothing", warning=None if "score" in offers else unranked)
     findings.add("Signature", f"valid, by {connection.hotkey}")
     findings.add(
         "Network",

@@ -41,12 +41,15 @@ class CoreServer(Command):
 
     def run(self) -> None:
         from neurons.server.serve import bind_port, loss_observer, serve
+        from protocol.rpc.account import FILE, Account
         from utils.metrics import serve_metrics
 
         name = self.neuron.model_name
         declared = self.neuron.display_name or declared_name(name)
         if self.neuron.local_train and not self.dataset.path:
             raise InputError("--neuron.local_train needs text to train on. Give it with --dataset.path.")
+        if "generate" in self.neuron.offer and not self.axon.max_generations:
+            raise InputError("--axon.max_generations 0 switches off what --neuron.offer lists. Give one.")
         if self.dataset.path and not self.neuron.local_train:
             # Not an error: one settings file or environment may serve a validator too.
             logger.warning("--dataset.path has no use in a server without --neuron.local_train")
@@ -54,6 +57,12 @@ class CoreServer(Command):
         with contextlib.ExitStack() as stack:
             hotkey = stack.enter_context(claim_hotkey(self.wallet, key_name(name)))
             membership = stack.enter_context(join(self.registry, self.network, host=self.axon.ip))
+            folder, quota = (
+                home() / "servers" / hotkey.address,
+                self.neuron.quota(chartered=membership.chartered),
+            )
+            account = Account(folder / FILE, declared, self.neuron.allow, quota)
+            stack.callback(account.close)
             metrics = serve_metrics(self.prometheus.ip, self.prometheus.port)
 
             with memory.loading():
@@ -70,12 +79,11 @@ class CoreServer(Command):
             if self.neuron.local_train:
                 from neurons.training.local import LocalTrainer
 
-                folder = home() / "servers" / hotkey.address
                 trainer = LocalTrainer(name, self.neuron, self.dataset, self.train, folder)
                 worker.when_idle(trainer.job(model, service.swap))
             del model  # or these weights would outlive a swap
             heartbeat = Heartbeat(membership, hotkey)
-            run_until_stopped(serve(service, details, heartbeat, self.neuron, self.axon, metrics))
+            run_until_stopped(serve(service, details, heartbeat, account, self.neuron, self.axon, metrics))
 
 
 def declared_name(model: str) -> str:

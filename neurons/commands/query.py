@@ -73,7 +73,8 @@ class QueryCommand(Command):
         except QueryError as error:
             if error.kind is not FailureKind.DENIED:
                 raise
-            raise QueryError(error.kind, f"{error.detail}. Name a staked key with --wallet.hotkey.") from None
+            advice = "Name a key that it answers with --wallet.hotkey."
+            raise QueryError(error.kind, f"{error.detail}. {advice}") from None
 
     async def _write(self, pool: "ServerPool") -> None:
         from protocol.client import Continuation

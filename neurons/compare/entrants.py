@@ -86,13 +86,16 @@ class RemoteEntrant:
         if not len(counter.live):
             raise QueryError(FailureKind.BAD_REPLY, "its vocabulary spells none of the text")
         ticket = Ticket(terms.id, number)
+        metered = counter.stream_size(vocabulary, [row.context for row in rows])
         patience = TURN_SECONDS + TURN_SECONDS_A_BYTE * size
         async with contextlib.AsyncExitStack() as stack:
             stream = await _unless_busy(
                 self.party.name,
                 self._timeout,
                 lambda: stack.enter_async_context(
-                    self._connection.stream(vocabulary, self._timeout, patience=patience, ticket=ticket)
+                    self._connection.stream(
+                        vocabulary, self._timeout, patience=patience, ticket=ticket, size=metered
+                    )
                 ),
             )
             self.shown += size  # from here on the challenge cannot be tried again

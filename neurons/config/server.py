@@ -6,9 +6,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from neurons.config.caller import HotkeyAddress
 from neurons.config.common import Compute, IpAddress, Port
+from protocol.synapse import OFFERS, Offer
 from utils.settings import Section
 
 FIRST_PORT = 8091
+VENDOR_QUOTA_BYTES = 2_000_000
 
 
 class Blacklist(Section):
@@ -27,6 +29,11 @@ class ServerNeuron(Compute):
     """Answer callers with no stake, even when listening beyond loopback."""
     allow: list[HotkeyAddress] = Field(default_factory=list)
     """Answer only these hotkeys, which then need no stake."""
+    offer: list[Offer] = Field(default_factory=list)
+    """What callers may ask: some of score, topk and generate. Left out, all three; but with --neuron.allow
+    and no charter, score alone."""
+    quota_bytes: NonNegativeInt | None = None
+    """What one listed caller may have scored, in all. Left out, 2,000,000; but under a charter, no limit."""
     blacklist: Blacklist = Blacklist()
     local_train: bool = False
     """While idle, train a copy on --dataset.path, and serve it once its held-out loss is lower."""
@@ -35,7 +42,17 @@ class ServerNeuron(Compute):
     def _open_or_listed(self) -> Self:
         if self.open and self.allow:
             raise ValueError("--neuron.open answers anyone, and --neuron.allow only those listed. Give one")
+        if self.quota_bytes is not None and not self.allow:
+            raise ValueError("--neuron.quota_bytes is for listed callers. Name them with --neuron.allow")
         return self
+
+    def offers(self, *, chartered: bool) -> frozenset[Offer]:
+        """A list with no charter is a vendor's, who gives a score and no more."""
+        return frozenset(self.offer or (["score"] if self.allow and not chartered else OFFERS))
+
+    def quota(self, *, chartered: bool) -> int | None:
+        usual = VENDOR_QUOTA_BYTES if self.allow and not chartered else None
+        return usual if self.quota_bytes is None else self.quota_bytes
 
 
 class AxonSettings(Section):

@@ -29,6 +29,9 @@ class ApiError(Exception):
 
 def from_server(name: str, error: QueryError, prompt_param: str) -> ApiError:
     """What a client is told of a server's failure. `prompt_param` is where its request holds the prompt."""
+    if error.kind is FailureKind.NOT_OFFERED:
+        message = f"{name} does not generate text: {error.detail}."
+        return ApiError(400, message, param="model", code="generation_off")
     status = STATUS.get(error.kind, 502)
     if status != 400:
         message = f"{name}: {error}."

@@ -186,13 +186,8 @@ class Router:
         self._timed_out = {server: when for server, when in self._timed_out.items() if when > since}
         return sorted(servers, key=lambda server: server.endpoint in self._timed_out)
 
-    @contextlib.asynccontextmanager
-    async def _connect(self, server: Listing) -> AsyncIterator[Connection]:
-        async with self._dendrite.connect(server.endpoint, max_reply_bytes=MAX_PIECE_BYTES) as connection:
-            if "Generate" not in connection.calls:
-                message = f"{server.name}: this server does not generate text. It has switched that off."
-                raise ApiError(400, message, param="model", code="generation_off")
-            yield connection
+    def _connect(self, server: Listing) -> contextlib.AbstractAsyncContextManager[Connection]:
+        return self._dendrite.connect(server.endpoint, max_reply_bytes=MAX_PIECE_BYTES)
 
     async def _begin(
         self, server: Listing, request: GenerationRequest, stack: contextlib.AsyncExitStack

@@ -22,7 +22,7 @@ from neurons.scoring.topk_losses import ForwardScore, score_reply
 from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind, QueryError
 from protocol.rpc.dendrite import Connection, Dendrite
-from protocol.synapse import MAX_VOCABULARY_BYTES, Query
+from protocol.synapse import MAX_VOCABULARY_BYTES, Query, not_offered
 from protocol.vocab.standard import standard_vocabulary
 
 BUSY_SECONDS = 60  # the longest wait for a busy peer, however long the timeouts are
@@ -62,6 +62,8 @@ class Examiner:
     async def _forward(
         self, connection: Connection, query: Query, held: NDArray[np.integer]
     ) -> tuple[ForwardScore | None, Failure | None]:
+        if "topk" not in connection.offers:
+            return None, Failure.of(not_offered("topk", connection.offers))
         # A busy server has read the query. So all tries share one timeout, or saying so would buy time.
         timeout, began = self._dendrite.timeout, time.monotonic()
         retry = BusyRetry(min(BUSY_SECONDS, timeout / 2))
@@ -77,15 +79,18 @@ class Examiner:
                 return score_reply(reply, query.tokens, held, time.monotonic() - began), None
 
     async def _stream(self, connection: Connection, rows: Sequence[Row]) -> Outcome:
-        retry = BusyRetry(min(BUSY_SECONDS, self._stream_timeout))
+        if "score" not in connection.offers:
+            return Outcome(stream_failure=Failure.of(not_offered("score", connection.offers)))
+        retry, contexts = BusyRetry(min(BUSY_SECONDS, self._stream_timeout)), [row.context for row in rows]
         counter, began, failure = None, None, None
         while began is None:
             try:
                 segmenter = await self.vocabularies.segmenter(connection)
                 counter = counter or BitCounter(await segmenter.cut([(r.context, r.span) for r in rows]))
-                async with connection.stream(segmenter.vocabulary, self._stream_timeout) as stream:
+                size = counter.stream_size(segmenter.vocabulary, contexts)
+                async with connection.stream(segmenter.vocabulary, self._stream_timeout, size=size) as stream:
                     began = time.monotonic()  # from here on the challenge counts, however it ends
-                    await play(stream, segmenter.vocabulary, [row.context for row in rows], counter)
+                    await play(stream, segmenter.vocabulary, contexts, counter)
             except QueryError as error:
                 if began is not None:
                     failure = Failure.of(error)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from neurons.sampling.rows import Row
 from neurons.scoring.topk_losses import ForwardScore
-from protocol.errors import OtherHotkey, QueryError
+from protocol.errors import FailureKind, OtherHotkey, QueryError
 from protocol.vocab.segment import LACKING_BITS
 
 SUSPECT = "suspect"
@@ -46,6 +46,11 @@ class Failure:
     @classmethod
     def of(cls, error: QueryError) -> Self:
         return cls(DISPLACED if isinstance(error, OtherHotkey) else error.kind.value, error.detail)
+
+    @property
+    def unasked(self) -> bool:
+        """Whether the peer's greeting did not offer it, so that nothing was sent."""
+        return self.kind == FailureKind.NOT_OFFERED
 
 
 class Answered(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protocol.rpc.dendrite import Stream
-from protocol.synapse import Vocabulary
+from protocol.synapse import Vocabulary, quota_bytes
 from protocol.vocab.segment import LACKING, LACKING_BITS, Segment
 
 EPSILON = 1e-6
@@ -83,6 +83,11 @@ class BitCounter:
     def answered(self) -> NDArray[np.int64]:
         """How many bytes of each row's span are paid for."""
         return self._starts[:, self._named]
+
+    def stream_size(self, vocabulary: Vocabulary, contexts: Sequence[str]) -> int:
+        """What playing all of it takes from a quota."""
+        named = [vocabulary.tokens[token] for row in self._rows for token, _ in row if token != LACKING]
+        return quota_bytes([*named, *(context.encode() for context in contexts)])
 
     def charge(self, bits: NDArray[np.float64]) -> None:
         self.bits[self.live] += bits

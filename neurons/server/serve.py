@@ -14,6 +14,7 @@ from neurons.config import server as config
 from neurons.node.membership import Heartbeat
 from protocol.endpoint import Endpoint, is_loopback, join_address
 from protocol.errors import QueryError
+from protocol.rpc.account import Account
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.axon import Axon
 from protocol.rpc.dendrite import Dendrite
@@ -32,6 +33,7 @@ async def serve(
     service: "ModelService",
     precision: str,
     heartbeat: Heartbeat,
+    account: Account,
     neuron: config.ServerNeuron,
     settings: config.AxonSettings,
     registry: CollectorRegistry,
@@ -40,6 +42,7 @@ async def serve(
     policy = Policy(
         open=private or neuron.open,
         allow=frozenset(neuron.allow),
+        offers=neuron.offers(chartered=membership.chartered),
         least_stake=neuron.blacklist.stake,
         least_seconds=neuron.blacklist.time,
         max_queue=settings.max_queue,
@@ -57,7 +60,8 @@ async def serve(
     metrics.generation_cache.set_function(lambda: service.generator.cached_bytes)
     generator = service.generator if settings.max_generations else None
     credentials = Credentials.generate() if settings.tls or not private else None
-    axon = Axon(service, hotkey, membership.id, admission, credentials, metrics.queries.observe, generator)
+    observe = metrics.queries.observe
+    axon = Axon(service, hotkey, membership.id, admission, credentials, observe, generator, account)
     port = bind_port(axon.bind, settings)
     await axon.start()
     try:
@@ -65,7 +69,8 @@ async def serve(
         async with heartbeat.announced(
             lambda: membership.announce_server(hotkey, service.model, address, axon.certificate)
         ):
-            terms = (", TLS" if credentials else "") + _answered(policy)
+            terms = (", TLS" if credentials else "") + _answered(policy) + f", offers {' '.join(axon.offers)}"
+            terms += "" if account.quota is None else f", quota {account.quota:,} bytes"
             logger.info(
                 f"Server ready: model {service.model}, hotkey {hotkey.address}, "
                 f"address {address}, precision {precision}{terms}"

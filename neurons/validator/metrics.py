@@ -32,7 +32,7 @@ class ValidatorMetrics:
             *((name, outcome.forward, outcome.forward_failure) for name in forward_synapses),
             ("TextCausalLMStream", outcome.stream, outcome.stream_failure),
         ]:
-            if failure:
+            if failure and not failure.unasked:
                 self._queries.observe(synapse, failure.kind)
             elif score:
                 self._queries.observe(synapse, "ok", score.seconds)

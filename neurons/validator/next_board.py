@@ -121,7 +121,7 @@ def _charge(outcome: Outcome, name: str, running: float | None, median: list[flo
     """The loss that a step counts as. Refusing a hard batch must not pay."""
     if outcome.forward:
         return outcome.forward.losses[name]
-    if not outcome.reached:
+    if not outcome.reached or (outcome.forward_failure and outcome.forward_failure.unasked):
         return None
     if outcome.forward_failure and outcome.forward_failure.kind == FailureKind.NAN:
         return NAN_LOSS

@@ -57,7 +57,7 @@ def _entry(rule: Rule, hotkey: str, weight: float, value: float | None) -> PeerR
         status, detail = "gone", "it has stopped, or its record has expired"
     elif failure:
         status, detail = failure.kind, failure.detail
-    elif other:
+    elif other and not other.unasked:
         detail = f"{rule.other_synapses}, which sets no weight: {other.kind}: {other.detail}"
     losses: dict[str, Any] = {name: forward.loss(name) for name in LOSSES}
     bpb, bpb_ci = board.stream.figures(hotkey, board.domains)

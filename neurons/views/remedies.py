@@ -31,6 +31,11 @@ REMEDIES: dict[str, tuple[str, str]] = {
         "refuses the caller",
         "Add the caller to --neuron.allow or lower --neuron.blacklist.stake, and use the latest charter.",
     ),
+    FailureKind.NOT_OFFERED: (
+        "does not offer what the rule ranks by",
+        "Add it to --neuron.offer: `score` for the stream rule, and `topk` for the next rule.",
+    ),
+    FailureKind.OVER_QUOTA: ("has scored all that it allows this caller", "Raise --neuron.quota_bytes."),
     FailureKind.BUSY: (
         "turns queries away as busy",
         "Lower --neuron.blacklist.time, or raise --axon.max_queue and --axon.max_streams.",

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 
 from protocol.errors import FailureKind, QueryError
+from protocol.synapse import OFFERS, Offer
 
 QUICK_REFUSALS = 100  # in a burst, before any is held back
 MAX_HOLD_SECONDS = 5
@@ -21,6 +22,7 @@ SAFETY = 1.25  # streams differ, and round trips take some of the time too
 class Policy:
     open: bool = True  # whether callers with no stake are answered
     allow: frozenset[str] = frozenset()  # if any are listed, they alone are answered, and need no stake
+    offers: frozenset[Offer] = frozenset(OFFERS)
     least_stake: float = 0
     least_seconds: float = 0  # between one caller's requests of one kind
     max_queue: int = 64
@@ -58,8 +60,8 @@ class Admission:
 
         When every seat is taken, a caller with more stake turns out the one with least.
         """
+        self.check_caller(caller)
         stake = self._stake_of(caller)
-        self._check_caller(caller, stake)
         if method in ("Generate", "Tokenize"):  # apart, so that they never take a validator's seat
             seats, limit, name = self.generations, self.policy.max_generations, "generations"
         elif method == "TextCausalLMStream":
@@ -98,12 +100,14 @@ class Admission:
         )
         await asyncio.sleep(self._next_refusal - now)
 
-    def _check_caller(self, caller: str, stake: float) -> None:
+    def check_caller(self, caller: str) -> None:
+        """Raise QueryError unless it is one that the server answers."""
         if caller in self.policy.allow:
             return
         if self.policy.allow:
-            raise QueryError(FailureKind.DENIED, "this server answers only the callers that it lists")
-        if stake <= 0 and not self.policy.open:
+            detail = "this server answers only the callers that it lists with --neuron.allow"
+            raise QueryError(FailureKind.DENIED, detail)
+        if (stake := self._stake_of(caller)) <= 0 and not self.policy.open:
             raise QueryError(FailureKind.DENIED, "this server answers only staked validators")
         if stake < self.policy.least_stake:
             raise QueryError(

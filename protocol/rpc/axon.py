@@ -20,19 +20,24 @@ from protocol.endpoint import join_address
 from protocol.errors import FailureKind, QueryError
 from protocol.identity import Hotkey, is_address
 from protocol.rpc import codec, generation_codec
+from protocol.rpc.account import Account, Meter
 from protocol.rpc.admission import Admission, Booking, Policy
 from protocol.rpc.auth import NONCE_BYTES, Exchange, RequestVerifier, Transcript
 from protocol.rpc.codec import REQUEST
 from protocol.rpc.generation import PULSE_SECONDS, GenerationRequest, Piece, Prompt, Tokenized
-from protocol.rpc.receipts import ClaimedRow, SeriesBook, Statement, Ticket, decode_claim, decode_opening
+from protocol.rpc.receipts import ClaimedRow, Opening, SeriesBook, Statement, decode_claim, decode_opening
 from protocol.rpc.transport import MAX_DETAIL_CHARS, OPTIONS, SERVICE, STATUS, WIRE, Credentials, other_wire
 from protocol.synapse import (
     MAX_REQUEST_BYTES,
     MAX_STREAM_SECONDS,
     MAX_STREAM_TOKENS,
+    OFFER_OF,
+    OFFERS,
     Query,
     Reply,
     Vocabulary,
+    not_offered,
+    quota_bytes,
     require_within,
 )
 
@@ -91,7 +96,7 @@ class Generator(Protocol):
 @dataclass
 class _Call:
     names: list[str]  # what to count it under
-    caller: str | None = None  # once its signature has been checked
+    caller: str = ""  # once its signature has been checked
     stake: float = 0
 
 
@@ -105,6 +110,7 @@ class Axon:
         credentials: Credentials | None = None,
         observe: Observer = lambda *_: None,
         generator: Generator | None = None,
+        account: Account | None = None,
     ) -> None:
         """Without a `generator` it generates no text."""
         self._generator = generator
@@ -113,6 +119,9 @@ class Axon:
         self._service = service
         self._gate = RequestVerifier(hotkey, network)
         self._admission = admission or Admission(Policy())
+        self._account = account or Account()
+        offered = self._admission.policy.offers
+        self.offers = [each for each in OFFERS if each in offered and (generator or each != "generate")]
         self._credentials = credentials
         self._observe = observe
         self.certificate = credentials.certificate if credentials else b""
@@ -124,12 +133,11 @@ class Axon:
             "Hello": grpc.unary_unary_rpc_method_handler(self._hello),
             "Forward": self._unary("Forward", self._forward),
             "Declare": self._unary("Declare", self._declare),
+            "Quota": self._unary("Quota", self._quota),
             "TextCausalLMStream": grpc.stream_stream_rpc_method_handler(self._stream),
+            "Generate": grpc.unary_stream_rpc_method_handler(self._generate),
+            "Tokenize": self._unary("Tokenize", self._tokenize),
         }
-        if generator:
-            handlers["Generate"] = grpc.unary_stream_rpc_method_handler(self._generate)
-            handlers["Tokenize"] = self._unary("Tokenize", self._tokenize)
-        self._calls = list(handlers)
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -185,7 +193,7 @@ class Axon:
                 model=self._service.model,
                 vocabulary_digest=self._service.vocabulary.digest,
                 certificate=self.certificate,
-                calls=self._calls,
+                offers=self.offers,
                 wire=WIRE,
             )
             exchange = self._gate.exchange(request.sender, request.nonce)
@@ -198,7 +206,11 @@ class Axon:
         """The body of a request that is rightly signed, while its caller holds a seat."""
         exchange, body = self._gate.open(purpose, envelope)
         call.caller = exchange.peer
-        async with self._admission.admit(exchange.peer, method) as call.stake:
+        if (offer := OFFER_OF[method]) not in self.offers:
+            self._admission.check_caller(call.caller)
+            raise not_offered(offer, self.offers)
+        async with self._admission.admit(call.caller, method) as call.stake:
+            self._account.called(call.caller, offer)
             yield exchange, body
 
     def _unary(self, method: str, answer: Callable[[bytes, _Call], Awaitable[bytes]]) -> Any:
@@ -219,10 +231,16 @@ class Axon:
     async def _forward(self, body: bytes, call: _Call) -> bytes:
         query = codec.decode_query(body)
         call.names = query.synapses
-        return codec.encode_reply(await self._service.forward(query, call.stake))
+        reply = await self._service.forward(query, call.stake)
+        predictions = len(query.tokens) * bool(query.next_topk) + query.tokens.size * bool(query.lm_topk)
+        self._account.add(call.caller, predictions=predictions)
+        return codec.encode_reply(reply)
 
     async def _declare(self, body: bytes, call: _Call) -> bytes:
         return await asyncio.to_thread(codec.encode_vocabulary, self._service.vocabulary)
+
+    async def _quota(self, body: bytes, call: _Call) -> bytes:
+        return wire.Allowance(bytes_left=self._account.quota_left(call.caller)).SerializeToString()
 
     async def _tokenize(self, body: bytes, call: _Call) -> bytes:
         assert self._generator
@@ -230,46 +248,56 @@ class Axon:
         return generation_codec.encode_tokenized(await self._generator.tokenize(prompt, bos=bos))
 
     async def _generate(self, data: bytes, context: Context) -> None:
-        assert self._generator
         async with self._answering(context, "Generate") as call:
             envelope = codec.parse(wire.Signed, data, REQUEST)
             async with self._admitted(call, "Generate", "generate request", envelope) as (exchange, body):
-                request = generation_codec.decode_request(body)
-                unfinished, numbers = len(request.prompts), itertools.count()
-                with self._generator.generate(request) as pieces:
-                    while unfinished:
-                        piece = await _next_piece(pieces)
-                        body = generation_codec.encode_piece(piece) if piece else b""
-                        envelope = exchange.seal(f"generate reply {next(numbers)}", body)
-                        async with _patience(self._admission.policy.stream_idle_seconds):
-                            await context.write(envelope.SerializeToString())
-                        unfinished -= bool(piece and piece.finish)
+                await self._send_pieces(context, exchange, generation_codec.decode_request(body))
+
+    async def _send_pieces(self, context: Context, exchange: Exchange, request: GenerationRequest) -> None:
+        assert self._generator
+        unfinished, numbers, made = len(request.prompts), itertools.count(), dict[int, int]()
+        try:
+            with self._generator.generate(request) as pieces:
+                while unfinished:
+                    if piece := await _next_piece(pieces):
+                        made[piece.index] = piece.new_tokens
+                        unfinished -= bool(piece.finish)
+                    body = generation_codec.encode_piece(piece) if piece else b""
+                    envelope = exchange.seal(f"generate reply {next(numbers)}", body)
+                    async with _patience(self._admission.policy.stream_idle_seconds):
+                        await context.write(envelope.SerializeToString())
+        finally:
+            self._account.add(exchange.peer, tokens=sum(made.values()))
 
     async def _stream(self, _: object, context: Context) -> None:
-        """A busy server says so before it is sent any text."""
+        """A server that is busy, or whose quota is too small, says so before it is sent any text."""
         async with self._answering(context, "TextCausalLMStream") as call:
             talk = _StreamChannel(context, self._admission.policy.stream_idle_seconds)
-            opening, workload = (await talk.hear("open")).open, self._admission.workload
-            async with self._admitted(call, "TextCausalLMStream", "stream open", opening) as (exchange, body):
-                digest, ticket = decode_opening(body)
-                if digest != self._service.vocabulary.digest:
+            signed, workload = (await talk.hear("open")).open, self._admission.workload
+            async with self._admitted(call, "TextCausalLMStream", "stream open", signed) as (exchange, body):
+                opening = decode_opening(body)
+                if opening.vocabulary_digest != self._service.vocabulary.digest:
                     raise QueryError(
                         REQUEST, "the server's vocabulary is not the one that the caller expects"
                     )
                 with workload.book(exchange.peer, call.stake, context.time_remaining()) as booking:
-                    await self._converse(talk, exchange, booking, ticket)
+                    await self._converse(talk, exchange, booking, opening)
 
     async def _converse(
-        self, talk: "_StreamChannel", exchange: Exchange, booking: Booking, ticket: Ticket | None
+        self, talk: "_StreamChannel", exchange: Exchange, booking: Booking, opening: Opening
     ) -> None:
         """A stream from its acceptance to its seal, and in a comparison to its receipt."""
-        series, signer = (
-            (self._series.spend(exchange.peer, ticket), self._service.signer()) if ticket else (b"", None)
-        )
-        await talk.say(wire.Turn(accept=exchange.seal("stream accept", b"")))
-        contexts = codec.decode_contexts((await talk.hear("contexts")).contexts)
-        with contextlib.closing(self._service.stream(contexts, booking.stake)) as predictor:
-            await self._predict(talk, booking, predictor, len(contexts), signer)
+        ticket, series, signer = opening.ticket, b"", None
+        async with self._account.metered(exchange.peer, opening.most_bytes) as meter:
+            if ticket:
+                series, signer = self._series.spend(exchange.peer, ticket), self._service.signer()
+                self._account.compares(exchange.peer, ticket)
+            await talk.say(wire.Turn(accept=exchange.seal("stream accept", b"")))
+            contexts = codec.decode_contexts((await talk.hear("contexts")).contexts)
+            # A prediction pays for its token's first byte, or one whose token is never named would be free.
+            meter.charge(quota_bytes(context.encode() for context in contexts) + len(contexts))
+            with contextlib.closing(self._service.stream(contexts, booking.stake)) as predictor:
+                await self._predict(talk, booking, meter, predictor, len(contexts), signer)
         await talk.say(wire.Turn(seal=exchange.seal("stream seal", talk.transcript.digest)))
         if ticket and signer:
             claim = decode_claim((await talk.hear("claim")).claim)
@@ -277,12 +305,14 @@ class Axon:
             parties = exchange.peer, self._hotkey.address, self._service.model
             statement = Statement(*parties, exchange.session, series, ticket, [row.hashed() for row in claim])
             signature = self._hotkey.sign(statement.text())
+            await self._account.keep(statement, signature)
             await talk.say(wire.Turn(receipt=wire.Receipt(series=series, signature=signature)))
 
     async def _predict(
         self,
         talk: "_StreamChannel",
         booking: Booking,
+        meter: Meter,
         predictor: Predictor,
         rows: int,
         signer: ReceiptSigner | None,
@@ -298,6 +328,8 @@ class Axon:
             named = (await talk.hear("tokens")).tokens
             tokens = _ids(named.ids, rows, "token id", len(vocabulary.tokens))
             keep = codec.unpack(named.keep, "u1", (rows,), "keep", REQUEST) != 0
+            named_bytes = quota_bytes(vocabulary.tokens[token] for token in tokens.tolist())
+            meter.charge(named_bytes - rows + int(keep.sum()))
             if signer:
                 signer.note(NamedTokens(over_buckets, buckets, over_places, tokens, keep))
             if not (rows := int(keep.sum())):

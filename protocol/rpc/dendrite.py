@@ -5,8 +5,8 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 import grpc
 import numpy as np
@@ -28,7 +28,7 @@ from protocol.rpc.generation import (
     Tokenized,
     check_prompts,
 )
-from protocol.rpc.receipts import ClaimedRow, Ticket, encode_claim, encode_opening
+from protocol.rpc.receipts import ClaimedRow, Opening, Ticket, encode_claim, encode_opening
 from protocol.rpc.transport import (
     ENVELOPE_BYTES,
     KIND,
@@ -44,15 +44,21 @@ from protocol.synapse import (
     MAX_REPLY_BYTES,
     MAX_STREAM_SECONDS,
     MAX_VOCABULARY_BYTES,
+    OFFER_OF,
+    OFFERS,
     Query,
     Reply,
     Vocabulary,
     require_within,
+    stated_bytes,
 )
 from protocol.vocab.standard import standard_vocabulary
 
 MAX_GREETING_BYTES = 8 << 10
 DEADLINE_SLACK_SECONDS = 0.5
+REDIAL_SECONDS = 0.5  # between a connection's tries to reach a server that it has lost
+
+T = TypeVar("T")
 
 
 class Dendrite:
@@ -129,7 +135,10 @@ class Dendrite:
 
 
 class Connection:
-    """An open line to one server. `model` and `network` are its own claims."""
+    """An open line to one server. `model`, `network` and `offers` are its own claims.
+
+    If its TCP connection has dropped, the next call dials again, and goes on in the same session.
+    """
 
     def __init__(
         self,
@@ -146,7 +155,7 @@ class Connection:
         self.network = envelope.network[:MAX_DETAIL_CHARS]
         self.model = greeting.model[:MAX_DETAIL_CHARS]
         self.vocabulary_digest = greeting.vocabulary_digest[:32]
-        self.calls = frozenset(greeting.calls)
+        self.offers = frozenset(offer for offer in OFFERS if offer in greeting.offers)
         self.encrypted = bool(greeting.certificate)
         self.clock_offset = clock_offset  # seconds that the server's clock is ahead
 
@@ -154,11 +163,38 @@ class Connection:
         nonce = secrets.token_bytes(NONCE_BYTES)
         return Exchange(self._dendrite.hotkey, self.hotkey, self._dendrite.network, self.session, nonce)
 
+    async def _begin(self, method: str, body: bytes, send: Callable[[Exchange, bytes], Awaitable[T]]) -> T:
+        """A call's first round trip. It is tried twice, since a dropped connection may show only in use.
+
+        For what is not offered no text is sent, and the server is left to say why it refuses.
+        """
+        offered = OFFER_OF[method] in self.offers
+        if self._channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._channel.channel_ready(), 4 * REDIAL_SECONDS)
+        tries = 2
+        while True:
+            try:
+                async with _failures(None):
+                    return await send(self._exchange(), body if offered else b"")
+            except QueryError as error:
+                if offered and error.kind is FailureKind.NOT_OFFERED:
+                    raise QueryError(REPLY, "the server refused what its greeting offers") from None
+                if error.kind is not FailureKind.UNREACHABLE or not (tries := tries - 1):
+                    raise
+
     async def _request(self, method: str, body: bytes, most: int) -> bytes:
-        exchange, purpose = self._exchange(), method.lower()
+        async def send(exchange: Exchange, body: bytes) -> bytes:
+            reply = await _call(self._channel, method, exchange.seal(f"{method.lower()} request", body), most)
+            return exchange.open(f"{method.lower()} reply", reply)
+
         async with _failures(self._dendrite.timeout):
-            envelope = await _call(self._channel, method, exchange.seal(f"{purpose} request", body), most)
-        return exchange.open(f"{purpose} reply", envelope)
+            return await self._begin(method, body, send)
+
+    async def quota_left(self) -> int | None:
+        """What this caller may yet have scored, less what its open streams stated. None with no quota."""
+        allowance = codec.parse(wire.Allowance, await self._request("Quota", b"", 0), REPLY)
+        return allowance.bytes_left if allowance.HasField("bytes_left") else None
 
     async def forward(self, query: Query) -> Reply:
         query.check()
@@ -183,16 +219,22 @@ class Connection:
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Piece, None]:
         """Pieces, each checked as it comes, until every prompt has its last. Closing it ends the call."""
         request.check()
-        exchange, decoder = self._exchange(), generation_codec.PieceDecoder(request)
-        envelope = exchange.seal("generate request", generation_codec.encode_request(request))
+        decoder, numbers = generation_codec.PieceDecoder(request), itertools.count()
         method: Any = self._channel.unary_stream(f"/{SERVICE}/Generate")
-        call, numbers = method(envelope.SerializeToString()), itertools.count()
-        try:
+
+        async def send(exchange: Exchange, body: bytes) -> tuple[Exchange, Any, list[bytes]]:
+            call = method(exchange.seal("generate request", body).SerializeToString())
+            calls.callback(call.cancel)
+            return exchange, call, [await self._read(call)]
+
+        with contextlib.ExitStack() as calls:
+            body = generation_codec.encode_request(request)
+            exchange, call, first = await self._begin("Generate", body, send)
             while decoder.unfinished:
                 body = b""
                 async with _failures(MAX_WAIT_SECONDS):
                     while not body:  # a pulse
-                        data = await self._read(call)
+                        data = first.pop() if first else await self._read(call)
                         envelope = codec.parse(wire.Signed, _capped(data, MAX_PIECE_BYTES), REPLY)
                         decoder.count_bytes(len(data))
                         body = exchange.open(f"generate reply {next(numbers)}", envelope)
@@ -200,8 +242,6 @@ class Connection:
             # Wait for the server's own end, or it would count the call as cancelled.
             with contextlib.suppress(QueryError):
                 await self._read(call)
-        finally:
-            call.cancel()
 
     async def _read(self, call: Any) -> bytes:
         async with _failures(self._dendrite.timeout):
@@ -218,21 +258,27 @@ class Connection:
         *,
         patience: float | None = None,
         ticket: Ticket | None = None,
+        size: int = 0,
     ) -> AsyncIterator["Stream"]:
         """A stream that the server has accepted. `timeout` covers all of it, and `patience` each turn.
 
-        With a `ticket` it is a challenge of a comparison, and ends in a receipt.
+        With a `ticket` it is a challenge of a comparison, and ends in a receipt. `size` is the `quota_bytes`
+        of its contexts and tokens. A server with less left than its `stated_bytes` refuses it as over quota.
         """
         # gRPC's deadline tells the server how long it has. Ours falls first, and names the failure.
         deadline = min(timeout, MAX_STREAM_SECONDS) + DEADLINE_SLACK_SECONDS
-        call: Any = self._channel.stream_stream(f"/{SERVICE}/TextCausalLMStream")(timeout=deadline)
-        try:
+        opening = encode_opening(Opening(vocabulary.digest, stated_bytes(size), ticket))
+
+        async def send(exchange: Exchange, body: bytes) -> Stream:
+            call: Any = self._channel.stream_stream(f"/{SERVICE}/TextCausalLMStream")(timeout=deadline)
+            calls.callback(call.cancel)
+            stream = Stream(call, exchange, vocabulary, patience)
+            await stream._open(body)
+            return stream
+
+        with contextlib.ExitStack() as calls:
             async with _failures(timeout):
-                stream = Stream(call, self._exchange(), vocabulary, patience)
-                await stream._open(ticket)
-                yield stream
-        finally:
-            call.cancel()
+                yield await self._begin("TextCausalLMStream", opening, send)
 
 
 class Stream:
@@ -244,11 +290,12 @@ class Stream:
         self._exchange = exchange
         self._vocabulary = vocabulary
         self._transcript = Transcript()
+        self._accepted = False
 
-    async def _open(self, ticket: Ticket | None) -> None:
-        opening = self._exchange.seal("stream open", encode_opening(self._vocabulary.digest, ticket))
-        turn = await self._play(wire.Move(open=opening))
+    async def _open(self, opening: bytes) -> None:
+        turn = await self._play(wire.Move(open=self._exchange.seal("stream open", opening)))
         self._exchange.open("stream accept", turn.accept)
+        self._accepted = True
 
     async def start(self, contexts: Sequence[str]) -> NDArray[np.float16]:
         """Send the contexts. Gives [rows, buckets] for each row's first token."""
@@ -290,8 +337,14 @@ class Stream:
             await self._call.write(self._transcript.add(move.SerializeToString()))
 
     async def _receive(self, most: int = 0) -> wire.Turn:
-        async with _failures(self._patience):
-            data = await self._call.read()
+        try:
+            async with _failures(self._patience):
+                data = await self._call.read()
+        except QueryError as error:
+            # Those refusals are no fault of a server's, so one that has seen the text must not claim them.
+            if self._accepted and error.kind in (FailureKind.OVER_QUOTA, FailureKind.NOT_OFFERED):
+                raise QueryError(REPLY, f"the server accepted the stream, and then said: {error}") from None
+            raise
         if not isinstance(data, bytes):
             raise QueryError(REPLY, "the server ended the stream early")
         return codec.parse(wire.Turn, self._transcript.add(_capped(data, most)), REPLY)
@@ -304,6 +357,8 @@ def _channel(endpoint: Endpoint, certificate: bytes, max_reply_bytes: int) -> gr
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
         ("grpc.use_local_subchannel_pool", 1),  # so that a restarted server inherits no back-off
+        ("grpc.initial_reconnect_backoff_ms", int(REDIAL_SECONDS * 1000)),
+        ("grpc.max_reconnect_backoff_ms", int(REDIAL_SECONDS * 1000)),
     ]
     target = f"dns:///{endpoint.address}"  # an address is never read as another of gRPC's schemes
     if not certificate:

@@ -23,6 +23,12 @@ class Ticket(NamedTuple):
     number: int  # of the challenge, from 1
 
 
+class Opening(NamedTuple):
+    vocabulary_digest: bytes  # that the caller expects
+    most_bytes: int  # that the stream will take from a quota
+    ticket: Ticket | None  # in a comparison
+
+
 class HashedRow(NamedTuple):
     """A row as a receipt names it, without its text."""
 
@@ -95,18 +101,17 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def encode_opening(vocabulary_digest: bytes, ticket: Ticket | None) -> bytes:
+def encode_opening(opening: Opening) -> bytes:
+    digest, most, ticket = opening
     fields = ticket._asdict() if ticket else {}
-    return wire.Opening(vocabulary_digest=vocabulary_digest, **fields).SerializeToString()
+    return wire.Opening(vocabulary_digest=digest, most_bytes=most, **fields).SerializeToString()
 
 
-def decode_opening(data: bytes) -> tuple[bytes, Ticket | None]:
-    """The digest of the vocabulary that the caller expects, and the ticket of a comparison."""
+def decode_opening(data: bytes) -> Opening:
     message = parse(wire.Opening, data, REQUEST)
     require_within("bytes in a comparison's id", len(message.comparison) or ID_BYTES, ID_BYTES, ID_BYTES)
-    return message.vocabulary_digest, Ticket(
-        message.comparison, message.number
-    ) if message.comparison else None
+    ticket = Ticket(message.comparison, message.number) if message.comparison else None
+    return Opening(message.vocabulary_digest, message.most_bytes, ticket)
 
 
 def encode_claim(claim: Sequence[ClaimedRow]) -> wire.Claim:

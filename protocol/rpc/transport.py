@@ -21,8 +21,18 @@ WIRE = 3  # raise it when a message or its meaning changes; only neurons of one 
 MAX_DETAIL_CHARS = 300
 ENVELOPE_BYTES = 4 << 10  # room for headers and signature around a body
 
-# Compression is off so that a size limit is a limit on memory too.
-OPTIONS = [("grpc.compression_enabled_algorithms_bitset", 1)]
+KEEPALIVE_SECONDS = 10  # of silence before a ping: well within the time in which a NAT forgets a connection
+PING_TIMEOUT_SECONDS = 20
+
+OPTIONS = [
+    ("grpc.compression_enabled_algorithms_bitset", 1),  # off, so that a size limit is a limit on memory too
+    ("grpc.keepalive_time_ms", KEEPALIVE_SECONDS * 1000),
+    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
+    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_SECONDS * 500),  # that a server tolerates
+]
 
 STATUS = {
     FailureKind.UNREACHABLE: grpc.StatusCode.UNAVAILABLE,
@@ -30,6 +40,8 @@ STATUS = {
     FailureKind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     FailureKind.VERSION: grpc.StatusCode.FAILED_PRECONDITION,
     FailureKind.DENIED: grpc.StatusCode.PERMISSION_DENIED,
+    FailureKind.NOT_OFFERED: grpc.StatusCode.UNIMPLEMENTED,
+    FailureKind.OVER_QUOTA: grpc.StatusCode.OUT_OF_RANGE,
     FailureKind.BUSY: grpc.StatusCode.RESOURCE_EXHAUSTED,
     FailureKind.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
     FailureKind.NAN: grpc.StatusCode.DATA_LOSS,

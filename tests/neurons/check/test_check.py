@@ -132,6 +132,20 @@ async def test_a_running_server_is_scored_and_a_late_one_learns_by_how_much(chec
         assert late.level == "problem" and "of the 0.9 s allowed" in late.text
 
 
+async def test_a_check_asks_what_is_offered_and_an_unlisted_one_is_told_of_the_list(check_address):
+    score = frozenset(["score"])
+    async with serving(Honest(), admission=Admission(Policy(offers=score))) as server:
+        findings = await check_address(server)
+    assert {finding.level for finding in findings.values()} == {"ok"}
+    assert (findings["Offers"].text, "Bits per byte" in findings, "Losses" in findings) == (
+        "score",
+        True,
+        False,
+    )
+    async with serving(Honest(), admission=Admission(Policy(allow=frozenset(["5"]), offers=score))) as server:
+        assert "--neuron.allow" in (await check_address(server))["Queries"].text
+
+
 async def test_a_wrong_clock_another_network_and_a_closed_server_are_each_named(
     check_address, monkeypatch, tmp_path
 ):

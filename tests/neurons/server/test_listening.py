@@ -13,6 +13,7 @@ from neurons.node.membership import Heartbeat
 from neurons.server import serve as listening
 from neurons.server.serve import serve
 from protocol import Hotkey
+from protocol.rpc.account import Account
 from tests.direct import pair
 from tests.network import model_service
 from tests.peers import Honest
@@ -31,7 +32,7 @@ async def warnings_of_a_server(network, monkeypatch, **settings):
     presence, axon = Heartbeat(network.membership, Hotkey.generate()), AxonSettings(port=0, **settings)
     with model_service(pair("sentencepiece").model) as service:
         server = asyncio.create_task(
-            serve(service, "float32", presence, ServerNeuron(), axon, CollectorRegistry())
+            serve(service, "float32", presence, Account(), ServerNeuron(), axon, CollectorRegistry())
         )
         server.add_done_callback(lambda _: checked.set())
         try:
