@@ -55,10 +55,11 @@ def sentencepiece(byte_fallback=True):
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
-def write_gguf(folder, path, pieces=None, change=None, **options):
+def write_gguf(folder, path, pieces=None, change=None, respelled=(), **options):
     """The folder's weights in float32, with its tokenizer or with the SentencePiece model `pieces`.
 
-    `change` is called on the writer. `options` are the writer's.
+    `change` is called on the writer. `options` are the writer's. `respelled` has pairs of a text and a type,
+    which take the places of the last tokens of a BPE vocabulary.
     """
     from safetensors.numpy import load_file
 
@@ -75,7 +76,7 @@ def write_gguf(folder, path, pieces=None, change=None, **options):
     if pieces:
         _add_sentencepiece(writer, pieces)
     else:
-        _add_bpe(writer, json.loads(Path(folder, "tokenizer.json").read_text())["model"])
+        _add_bpe(writer, json.loads(Path(folder, "tokenizer.json").read_text())["model"], respelled)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, weight in load_file(Path(folder, "model.safetensors")).items():
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
@@ -91,13 +92,14 @@ def write_gguf(folder, path, pieces=None, change=None, **options):
     return path
 
 
-def _add_bpe(writer, model):
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
+def _add_bpe(writer, model, respelled):
+    tokens = sorted(model["vocab"], key=model["vocab"].get)[: len(model["vocab"]) - len(respelled)]
+    types = [gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (len(tokens) - 2)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (len(tokens) - 2))
-    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_token_list([*tokens, *(text for text, _ in respelled)])
+    writer.add_token_types([*types, *(kind for _, kind in respelled)])
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"] if "".join(pair) in tokens])
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
     writer.add_add_bos_token(False)

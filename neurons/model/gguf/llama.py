@@ -4,7 +4,8 @@ import ctypes
 import os
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 BATCH_TOKENS = 256
 CELL_STEP = 256  # llama.cpp rounds each sequence's cache up to a multiple of this
+SAFE_CHARS = 8_192  # in a much longer text, one long word overflows the stack of its tokenizer
 _ERROR_LEVEL = 4
 _ORIGINAL_WINDOW = "rope.scaling.original_context_length"
 
@@ -72,19 +74,36 @@ class LlamaModel:
         length = llama_cpp.llama_token_to_piece(self.vocab, token, buffer, limit, 0, False)
         return buffer.raw[: max(0, length)]
 
-    def tokenize(self, text: str) -> list[int]:
-        data = text.encode()
-        ids = (llama_cpp.llama_token * (3 * len(data) + 8))()  # a space may take the three bytes of ▁
-        count = llama_cpp.llama_tokenize(self.vocab, data, len(data), ids, len(ids), False, False)
-        if count < 0:
-            raise LlamaError("llama.cpp gives more tokens than the text has bytes")
-        return list(ids[:count])
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        """With `special`, a control token's name is that token. Nothing is added."""
+        tokens: list[int] = []
+        for start in range(0, len(text), SAFE_CHARS):
+            data = text[start : start + SAFE_CHARS].encode()
+            ids = (llama_cpp.llama_token * (3 * len(data) + 8))()  # a space may take the three bytes of ▁
+            count = llama_cpp.llama_tokenize(self.vocab, data, len(data), ids, len(ids), False, special)
+            if count < 0:
+                raise LlamaError("llama.cpp gives more tokens than the text has bytes")
+            tokens += ids[:count]
+        return tokens
 
     def _metadata(self, key: str) -> str:
         """Empty if the file has no such key."""
         value: Any = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), value, len(value))
         return str(value.value, errors="replace")
+
+
+def render_builtin(template: str, messages: Sequence[Mapping[str, str]], asks: bool) -> str | None:
+    """A chat under a template that llama.cpp knows by name, such as `chatml`. None for any other name."""
+    message = llama_cpp.llama_chat_message
+    turns = (message * len(messages))(
+        *(message(turn["role"].encode(), turn["content"].replace("\0", "").encode()) for turn in messages)
+    )
+    render: Any = partial(llama_cpp.llama_chat_apply_template, template.encode(), turns, len(turns), asks)
+    if (size := render(None, 0)) < 0:
+        return None
+    render(text := ctypes.create_string_buffer(size), size)
+    return text.raw.decode(errors="replace")
 
 
 class LlamaContext:

@@ -1,19 +1,18 @@
 """The tokenizer of a GGUF file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import llama_cpp
 import tokenizers
 from loguru import logger
-from transformers import TokenizersBackend
 
 from neurons.model.failures import first_line
-from neurons.model.gguf.llama import LlamaModel
+from neurons.model.gguf.chat import ChatTemplate
+from neurons.model.gguf.llama import SAFE_CHARS, LlamaModel
 from neurons.model.gguf.tokenizer_json import PROBES, closest_tokenizer
 from neurons.model.tokenizer import Tokenizer
-from neurons.model.transformers.tokenizer import HubTokenizer
 from protocol.errors import InputError
 from protocol.synapse import MAX_TOKEN_BYTES, MAX_VOCAB_SIZE
 from protocol.vocab.segment import SPACE_MARK
@@ -36,8 +35,10 @@ class GgufTokenizer(Tokenizer):
         ids = range(model.size)
         self.ends = frozenset(token for token in ids if llama_cpp.llama_vocab_is_eog(vocab, token))
         self.special_names = {token: self._text_of(token) for token in ids if not self.tokens[token]}
-        self._template = llama_cpp.llama_model_chat_template(model.pointer, None)
-        self.has_chat_template = bool(self._template and self._converted)
+        template = llama_cpp.llama_model_chat_template(model.pointer, None) or b""
+        marks = ("" if mark is None else self._text_of(mark) for mark in (self.declared_bos, self.eos))
+        self._template = ChatTemplate(template.decode(errors="replace"), *marks)
+        self.has_chat_template = self._template.is_known
 
     def describe(self) -> bytes:
         return self._converted.to_str().encode() if self._converted else b""
@@ -47,28 +48,28 @@ class GgufTokenizer(Tokenizer):
         return list(self._converted.encode(text).ids) if self._converted else self._native(text)
 
     def encode_special(self, text: str) -> list[int]:
-        return self._for_prompts.encode_special(text) if self._converted else self.encode(text)
+        """By llama.cpp itself, but for a text that is too long for it."""
+        bos = self.bos if text.startswith(self._template.bos) else []
+        text = text.removeprefix(self._template.bos * len(bos))
+        if len(text) <= SAFE_CHARS or not self._converted:
+            return [*bos, *self._native(text, special=True)]
+        self._converted.encode_special_tokens = False
+        try:
+            return [*bos, *self.encode(text)]
+        finally:
+            self._converted.encode_special_tokens = True
 
     def render_chat(self, messages: Sequence[Mapping[str, str]], *, asks: bool = True) -> str:
+        """As llama.cpp does, it adds the model's BOS where the template writes none."""
         if not self.has_chat_template:
             return super().render_chat(messages)
-        return self._for_prompts.render_chat(messages, asks=asks)
-
-    @cached_property
-    def _for_prompts(self) -> HubTokenizer:
-        """The same tokenizer in transformers, which can run the file's chat template."""
-        vocab = self._model.vocab
-        marks = {"bos_token": self._known(llama_cpp.llama_vocab_bos(vocab)), "eos_token": self.eos}
-        named = {key: self._text_of(token) for key, token in marks.items() if token is not None}
-        template = (self._template or b"").decode(errors="replace")
-        return HubTokenizer(
-            TokenizersBackend(tokenizer_object=self._converted, chat_template=template, **named)
-        )
+        bos = self._template.bos * len(self.bos)
+        return bos + self._template.render(messages, asks).removeprefix(bos)
 
     def _convert(self, name: str, path: Path) -> tokenizers.Tokenizer | None:
         expected = {text: self._native(text) for text in map(self._spellable, PROBES)}
         try:
-            tokenizer, misses = closest_tokenizer(path, expected)
+            tokenizer, misses = closest_tokenizer(path, dict(self._whole_tokens()), expected)
         except Exception as error:  # noqa: BLE001 - tokenizers raises nothing narrower
             cause = first_line(error)
         else:
@@ -80,8 +81,23 @@ class GgufTokenizer(Tokenizer):
         logger.warning(f"{name} declares no tokenizer.json ({cause}), so its spans are cut by longest match.")
         return None
 
-    def _native(self, text: str) -> list[int]:
-        return self._model.tokenize(self._spellable(text))
+    def _whole_tokens(self) -> Iterator[tuple[int, tokenizers.AddedToken]]:
+        """As llama.cpp has them, which overrules the file on some."""
+        control = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+        for token in range(len(self.tokens)):
+            flags = llama_cpp.llama_vocab_get_attr(self._model.vocab, token)
+            if flags & (control | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED):
+                added = tokenizers.AddedToken(
+                    self._text_of(token),
+                    special=bool(flags & control),
+                    lstrip=bool(flags & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
+                    rstrip=bool(flags & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
+                    normalized=False,
+                )
+                yield token, added
+
+    def _native(self, text: str, *, special: bool = False) -> list[int]:
+        return self._model.tokenize(self._spellable(text), special=special)
 
     def _spellable(self, text: str) -> str:
         """llama.cpp's SentencePiece aborts on a character for which it has no token, and no byte tokens."""

@@ -4,12 +4,12 @@ transformers makes the vocabulary and merges. How text is split first is code in
 file, so the known ways are tried against llama.cpp's own tokens.
 """
 
-import json
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers.integrations.gguf import gguf_tokenizer_mapping as mapping
 
 PROBES = (
@@ -17,7 +17,7 @@ PROBES = (
     " It began with a space, in 1987, at 3.14159 or 1,000,000 km/h:  42   7 x86_64 1234567890",
     "def parseHTTPRequest(self, n=100):\n    if n >= 10:\n\t\treturn {'a': [1, 2]}  # ok\n\n\n    pass\r\n",
     "rows:\n  1. one\n    22\n\n3 https://example.org/a_b?c=1&d=two.\n\n/usr/bin $5 + <b>x</b>...\n}\n",
-    "Café naïve über Straße — “quoted”, señor. Привет, мир! Ελληνικά",
+    "Café naïve über Straße — “quoted”, señor. Привет, мир! Ελληνικά Cửa Việt",
     "日本語のテキスト、中文文本。한국어 2024年 नमस्ते दुनिया مرحبا بالعالم 🙂🚀",
     "\n\nA line   with   gaps \n and an end  ",
 )
@@ -34,26 +34,35 @@ _SPLITS = (
     (r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", _DEEPSEEK3),
     ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"),  # DeepSeek Coder
     (r" ?[^(\s|.,!?…。，、।۔،)]+",),  # BLOOM
+    (r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"),  # a file that names no way
 )
 
 
-def closest_tokenizer(path: Path, expected: dict[str, list[int]]) -> tuple[Tokenizer, int]:
-    """The tokenizer that gives the tokens expected for the most texts, and the number that it misses."""
+def closest_tokenizer(
+    path: Path, whole: dict[int, AddedToken], expected: dict[str, list[int]]
+) -> tuple[Tokenizer, int]:
+    """The tokenizer that gives the tokens expected for the most texts, and the number that it misses.
+
+    `whole` holds the tokens that llama.cpp finds before it splits a text.
+    """
     architecture, described, _ = mapping.get_gguf_tokenizer(str(path))
     converted, _ = mapping.convert_gguf_tokenizer(architecture, described)
-    # transformers adds its class's usual special tokens, even where the model has none of them.
-    parts = json.loads(converted.to_str())
-    known = [token for token in parts["added_tokens"] if token["id"] < len(described["tokens"])]
-    tokenizer = Tokenizer.from_str(json.dumps(parts | {"added_tokens": known, "post_processor": None}))
-    tokenizer.encode_special_tokens = True
+    tokenizer, ways = Tokenizer(converted.model), _sentencepiece_ways
+    if described["tokenizer_type"] == "gpt2":
+        # transformers respells added tokens as bytes, and so loses GPT-NeoX's runs of spaces.
+        vocabulary = {piece: token for token, piece in enumerate(described["tokens"])}
+        tokenizer, ways = Tokenizer(models.BPE(vocabulary, mapping.get_merges(described))), _byte_level_ways
+    tokenizer.decoder, tokenizer.encode_special_tokens = converted.decoder, True
+    tokenizer.add_tokens([added for at, added in whole.items() if tokenizer.token_to_id(added.content) == at])
 
-    def misses(stages: tuple[Any, Any]) -> int:
-        tokenizer.normalizer, tokenizer.pre_tokenizer = stages
+    def misses(way: tuple[tuple[Any, Any], bool]) -> int:
+        (tokenizer.normalizer, tokenizer.pre_tokenizer), known_words_whole = way
+        if isinstance(tokenizer.model, models.BPE):
+            tokenizer.model.ignore_merges = known_words_whole  # as in Llama 3
         return sum(tokenizer.encode(text).ids != ids for text, ids in expected.items())
 
-    ways = _byte_level_ways if described["tokenizer_type"] == "gpt2" else _sentencepiece_ways
-    best = min([(tokenizer.normalizer, tokenizer.pre_tokenizer), *ways()], key=misses)
-    return tokenizer, misses(best)
+    stages = [(converted.normalizer, converted.pre_tokenizer), *ways()]
+    return tokenizer, misses(min(product(stages, [False, True]), key=misses))
 
 
 def _byte_level_ways() -> Iterator[tuple[Any, Any]]:

@@ -14,6 +14,7 @@ from neurons.config.common import Compute
 from neurons.model.loading import load_model
 from protocol.errors import InputError
 from protocol.synapse import MAX_ROWS
+from protocol.vocab.hints import open_tokenizer
 from tests.direct import Pair, dense, phrases
 from tests.generation import Twins, generated
 from tests.gguf_files import bpe_llama, gguf, sentencepiece, write_gguf
@@ -21,6 +22,9 @@ from tests.peers import UNSEEN_TEXT
 from tests.texts import MULTILINGUAL
 
 llama_cpp = pytest.importorskip("llama_cpp")
+
+from neurons.model.gguf.llama import LlamaModel  # noqa: E402
+from neurons.model.gguf.tokenizer import GgufTokenizer  # noqa: E402
 
 NATS = 0.08  # llama.cpp's cache is float16, and these weights are large; a wrong context costs whole nats
 TEXTS = [UNSEEN_TEXT[30_000:32_000], MULTILINGUAL, " x =   12\n\n4 </s> <s>\t\x00"]
@@ -45,6 +49,10 @@ def served(folder, file):
 
 def load(name, **settings):
     return load_model(str(name), Compute(**settings))
+
+
+def vocabulary_of(path):
+    return GgufTokenizer(path.name, path, LlamaModel(path, vocab_only=True))
 
 
 def losses(model):
@@ -128,6 +136,73 @@ def test_the_files_chat_template_makes_prompts_and_scored_text_stays_ordinary(fo
     assert tokenizer.encode_special(prompt) == [0, *tokenizer.encode("Hello"), 1]
     assert tokenizer.decode(tokenizer.encode(prompt)) == "<s>Hello</s>"
     assert (tokenizer.bos, tokenizer.ends) == ([0], {1})
+
+
+def llama_tokens(path, text, *, prompt):
+    """From llama.cpp's own tokenizer. For a prompt, as its server calls it."""
+    model = llama_cpp._internals.LlamaModel(
+        path_model=str(path), params=llama_cpp.llama_model_default_params(), verbose=False
+    )
+    return model.tokenize(text.encode(), add_bos=prompt, special=prompt)
+
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Hi"},
+]
+TURNS = "{% for turn in messages %}{{ turn.content + eos_token }}{% endfor %}"
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+TEMPLATES = {
+    "no BOS": (TURNS, "Be brief.</s>Hello</s>Hi</s>"),
+    "a BOS": ("{{ bos_token }}" + TURNS, "Be brief.</s>Hello</s>Hi</s>"),
+    "no system message": (NO_SYSTEM + TURNS, "Be brief.\nHello</s>Hi</s>"),
+    "a name": ("mistral-v7-tekken", "[SYSTEM_PROMPT]Be brief.[/SYSTEM_PROMPT][INST]Hello[/INST]Hi</s>"),
+}
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_chat_is_the_tokens_that_llama_cpp_would_read(folder, tmp_path, kind):
+    template, text = TEMPLATES[kind]
+    path = write_gguf(folder, tmp_path / "a.gguf", sentencepiece(), lambda w: w.add_chat_template(template))
+    tokenizer = vocabulary_of(path)
+    ids = tokenizer.encode_special(tokenizer.render_chat(CHAT, asks=False))
+    assert ids == llama_tokens(path, text, prompt=True) and ids.count(1) == 1 and ids[0] == 1
+
+
+def test_a_named_template_asks_for_the_next_turn_and_an_unknown_name_is_no_template(folder, tmp_path):
+    known, unknown = (
+        vocabulary_of(write_gguf(folder, tmp_path / name, change=lambda w, n=name: w.add_chat_template(n)))
+        for name in ("chatml", "novel")
+    )
+    turn = "<|im_start|>user\nHello<|im_end|>\n"
+    assert known.render_chat(CHAT[1:2], asks=False) == turn
+    assert known.render_chat(CHAT[1:2]) == f"{turn}<|im_start|>assistant\n"
+    assert not unknown.has_chat_template
+
+
+def test_added_tokens_are_llama_cpps_in_a_span_and_in_a_prompt_of_any_length(folder, tmp_path, logged):
+    control, own = gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED
+    # DeepSeek's, GPT-NeoX's, and one that llama.cpp makes a control token whatever the file says.
+    respelled = [("<｜User｜>", control), ("  ", own), ("   ", own), ("<|im_end|>", own)]
+    path = write_gguf(folder, tmp_path / "a.gguf", respelled=respelled)
+    tokenizer, text = vocabulary_of(path), "<｜User｜>if a:\n   b  = 1<|im_end|>"
+    declared = open_tokenizer(tokenizer.vocabulary.tokenizer_json)
+    for span in [text, *TEXTS]:
+        assert declared.encode(span).ids == tokenizer.encode(span) == llama_tokens(path, span, prompt=False)
+    assert tokenizer.decode(tokenizer.encode(text)) == text and not logged
+    for prompt in (text, text * 400):
+        assert tokenizer.encode_special(prompt) == llama_tokens(path, prompt, prompt=True)
+    assert {396, 397, 398, 399} <= set(tokenizer.encode_special(text))
+
+
+@pytest.mark.slow
+def test_one_long_word_does_not_overflow_llama_cpps_stack(folder, tmp_path, monkeypatch):
+    path = write_gguf(folder, tmp_path / "a.gguf", change=lambda writer: writer.add_tokenizer_pre("falcon"))
+    word, tokenizers = "." * 200_000, [vocabulary_of(path)]
+    monkeypatch.setattr("transformers.integrations.gguf.gguf_tokenizer_mapping.GGUF_TOKENIZER_TYPES", {})
+    for tokenizer in [*tokenizers, vocabulary_of(path)]:
+        assert tokenizer.decode(tokenizer.encode_special(word)) == word
 
 
 def test_a_sentencepiece_vocabulary_cuts_as_sentencepiece_does(folder, tmp_path, logged):
