@@ -1,5 +1,6 @@
 """A repository on the model hub. What is downloaded already is found with no request."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from huggingface_hub import (
 from protocol.errors import InputError
 
 SHOWN_FILES = 6
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,21 @@ class Repository:
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     def cached(self, file: str) -> Path | None:
+        return Path(path) if isinstance(path := self._in_cache(file), str) else None
+
+    def _in_cache(self, file: str) -> object:
+        """Its path, a mark that the hub lacks it, or None if the hub was never asked."""
         try:
-            path = try_to_load_from_cache(self.name, file, revision=self.revision)
+            return try_to_load_from_cache(self.name, file, revision=self.revision)
         except ValueError:
             raise InputError(f"{str(self)!r} is neither a folder nor a model's name on the hub.") from None
-        return Path(path) if isinstance(path, str) else None
 
     def fetch(self, file: str) -> Path | None:
         """The file, downloaded if need be. None if the hub does not find it; `absence` can say why."""
         if path := self.cached(file):
             return path
+        if self._in_cache(file) and _COMMIT.fullmatch(self.revision or ""):
+            return None  # a commit never gains a file
         try:
             # With no network, a download logs five more tries over half a minute; this fails at once.
             with suppress(errors.HfHubHTTPError):

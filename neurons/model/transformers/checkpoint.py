@@ -56,7 +56,7 @@ class Checkpoint:
     def read(self, **options: Any) -> tuple[Any, HubTokenizer]:
         """The model and its tokenizer. `options` are those of `from_pretrained`."""
         config = self.config()
-        if own := [adapter.folder for adapter in self.adapters if adapter.has_tokenizer]:
+        if own := [adapter.location for adapter in self.adapters if adapter.has_tokenizer]:
             tokenizer = _read_tokenizer(own[-1], self._trusted, config=config)
         else:
             tokenizer = _read_tokenizer(self._base, self._trusted)
@@ -70,11 +70,18 @@ class Checkpoint:
                 base = stack.enter_context(base.without(beside))
             else:
                 _warn_of_unread_files(base)
-            model = _read_weights(base, self._trusted, **options)
+            model = _read_weights(base, self._auto_class(config), self._trusted, **options)
         for adapter in self.adapters:
             model = adapter.merge_into(model, self._base.name)
             logger.info(f"Merged the adapter {adapter.name} into {self.base}.")
         return model, tokenizer
+
+    def _auto_class(self, config: Any) -> Any:
+        """A multimodal model is read whole if it has no class for text, or if an adapter's keys need that."""
+        whole = not _has_text_class(config) or any(adapter.is_multimodal for adapter in self.adapters)
+        if whole and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
 
     def _find_base(self, named: str | None) -> None:
         """Follow adapters down to a model with weights of its own."""
@@ -154,7 +161,7 @@ def _read_config(location: Location, trusted: bool) -> Any:
         kind = "an encoder-decoder model"
     elif masked and not (getattr(config, "is_decoder", False) or getattr(config, "causal", False)):
         kind = "an encoder-only model"
-    elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    elif not (_has_text_class(config) or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
         kind = "another kind of model"
     else:
         location.require_weights()
@@ -162,13 +169,17 @@ def _read_config(location: Location, trusted: bool) -> Any:
     raise InputError(f"{name} is {kind} ({config.model_type}), not a causal language model such as gpt2.")
 
 
-def _read_weights(location: Location, trusted: bool, **options: Any) -> Any:
+def _has_text_class(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _read_weights(location: Location, auto_class: Any, trusted: bool, **options: Any) -> Any:
     name = location.name
     if location.commit and not location.on_disk(*WEIGHTS):
         logger.info(f"Downloading {name}; this is done once.")
     with explained(name, "weights"):
         loaded: Any = location.load(
-            transformers.AutoModelForCausalLM.from_pretrained,
+            auto_class.from_pretrained,
             trust_remote_code=trusted,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name

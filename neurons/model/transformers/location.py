@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # In the order in which transformers looks for them.
 WEIGHTS = (
     "model.safetensors",
@@ -61,7 +62,7 @@ class Location:
         if isinstance(self.place, Path):
             return from_pretrained(str(self.place), **options)
         options["revision"] = self.commit
-        if self.on_disk(*WEIGHTS):
+        if self.on_disk(*WEIGHTS, *ADAPTER_WEIGHTS):
             try:
                 return from_pretrained(self.place.name, local_files_only=True, **options)
             except OSError:

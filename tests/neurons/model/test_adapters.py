@@ -3,18 +3,21 @@
 import json
 import shutil
 
+import huggingface_hub
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 
+from benchmarks.architectures import byte_tokenizer
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
 from neurons.model.transformers.loading import load_pretrained
 from protocol.errors import InputError
 from tests.direct import Pair, byte_model
-from tests.tiny import GPT2, hub_tokenizer
+from tests.generation import CHAT_TEMPLATE
+from tests.tiny import SHAPE
 
 TEXT = "An adapter is never silently ignored."
 LLAMA = {"intermediate_size": 32, "tie_word_embeddings": True}
@@ -28,17 +31,17 @@ def base(tmp_path_factory):
     return byte_model(tmp_path_factory.mktemp("base"), "llama", **LLAMA)
 
 
-def adapt(base, folder, config=None, tokens=None):
-    """Save an adapter with random weights, and give peft's own model, unmerged."""
+def adapt(base, folder, config=None, tokens=None, kind=transformers.AutoModelForCausalLM):
+    """Save an adapter with random weights, by peft's defaults, and give peft's own model, unmerged."""
     torch.manual_seed(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model = kind.from_pretrained(base)
     if tokens:
-        model.resize_token_embeddings(tokens, mean_resizing=False)
+        model.resize_token_embeddings(tokens)
     model = peft.get_peft_model(model, config or peft.LoraConfig(task_type="CAUSAL_LM", **LINEAR))
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(folder, save_embedding_layers=bool(tokens) or "auto")
+    model.save_pretrained(folder)
     return model.eval()
 
 
@@ -86,12 +89,66 @@ def test_merging_changes_nothing_that_the_adapter_computed(base, tmp_path, kind)
     np.testing.assert_allclose(nats(tmp_path), expected, atol=1e-4)
 
 
-def test_an_adapter_brings_its_added_tokens(base, tmp_path):
-    tokenizer = hub_tokenizer(GPT2)
+WITH_ADDED_TOKENS = {
+    "neither end": LINEAR,
+    "both ends whole": LINEAR | {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "the embeddings whole": LINEAR | {"modules_to_save": ["embed_tokens"]},
+    "the output layer whole": LINEAR | {"modules_to_save": ["lm_head"]},
+    "both ends by LoRA": {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+    "the embeddings by LoRA": {"target_modules": ["q_proj", "embed_tokens"]},
+    "the output layer by LoRA": {"target_modules": ["q_proj", "lm_head"]},
+    "the new rows": LINEAR | {"trainable_token_indices": [384]},
+}
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("trained", WITH_ADDED_TOKENS)
+def test_an_adapter_brings_its_added_tokens(tmp_path, trained, tied, logged):
+    base = byte_model(tmp_path / "base", "llama", **LLAMA | {"tie_word_embeddings": tied})
+    tokenizer = transformers.ByT5Tokenizer()
     tokenizer.add_tokens(["silently"])
-    tokenizer.save_pretrained(tmp_path)
-    expected = plain_nats(adapt(base, tmp_path, tokens=len(tokenizer) + 6), tokenizer=tokenizer)
-    np.testing.assert_allclose(nats(tmp_path), expected, atol=1e-4)
+    tokenizer.save_pretrained(folder := tmp_path / "adapter")
+    model = adapt(base, folder, peft.LoraConfig(**WITH_ADDED_TOKENS[trained]), len(tokenizer) + 6)
+    lost = (
+        not tied and "by LoRA" in trained and "both" not in trained
+    )  # peft saves only the end that it trained
+    expected = plain_nats(model, tokenizer=tokenizer)
+    np.testing.assert_allclose(nats(folder), expected, atol=2e-3 if lost else 1e-4)
+    assert any("lacks its added tokens' rows" in line for line in logged) == lost
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "mistral3", "qwen3_vl"])
+def test_an_adapter_trained_through_the_multimodal_class_scores_as_it_did_there(tmp_path, kind):
+    text = SHAPE | {"vocab_size": 260, "intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+    text |= {"layer_types": ["full_attention"] * 2} if kind == "qwen3_5" else {}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision | {"depth": 1})
+    whole = transformers.AutoModelForImageTextToText
+    whole.from_config(config).save_pretrained(base := tmp_path / "base")
+    byte_tokenizer().save_pretrained(base)
+    served = Pair(tmp_path / "adapter")
+    served.plain = adapt(base, served.name, kind=whole)
+    served.assert_exact(["One", "A longer context"], [" and its span", "."])
+    alone = plain_nats(whole.from_pretrained(base), tokenizer=served.tokenizer.hf)
+    np.testing.assert_allclose(nats(base), alone, atol=1e-4)
+    assert np.abs(nats(served.name) - alone).max() > 0.01
+
+
+@pytest.mark.parametrize("downloaded", [[], ["adapter_model.safetensors", "tokenizer_config.json"]])
+def test_an_adapter_on_the_hub_brings_its_chat_template(base, tmp_path, hub, downloaded):
+    adapt(base, folder := tmp_path / "adapter")
+    tokenizer, chat = transformers.ByT5Tokenizer(), [{"role": "user", "content": "Hello"}]
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    assert (folder / "chat_template.jinja").exists()
+    hub.push("lab/adapter", folder)
+    for file in downloaded:
+        huggingface_hub.hf_hub_download("lab/adapter", file)
+    expected = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    for _ in range(2):
+        hub.requests.clear()
+        assert load_model("lab/adapter", Compute()).tokenizer.render_chat(chat) == expected
+    assert not hub.requests
 
 
 def test_a_base_that_has_moved_is_named_by_the_flag(base, tmp_path):
