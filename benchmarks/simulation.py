@@ -12,6 +12,7 @@ from tests.simulation import Simulation
 RACES = {
     "five copies, within 2,000 steps": simulation.copies,
     "an equally good stranger, within 2,000": simulation.equal_stranger,
+    "a relative that is worse because of 1% of the rows, within 2,000": simulation.worse_on_rare_rows,
     "a relative 0.005 better, within 300": simulation.better_relative,
     "the same, beside five copies that refuse to duel": simulation.past_busy_copies,
     "a stranger 0.02 better among 50 rivals, within 150": simulation.better_stranger,

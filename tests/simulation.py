@@ -20,6 +20,7 @@ REFERENCE_BPB, HOLDER_BPB = 1.1, 0.92
 DIFFICULTY, NOISE = 0.16, 0.08
 COPY, RELATIVE, STRANGER = 0.008, 0.030, 0.069
 SHAPE = 2  # of the gamma distribution behind all three: a skewness of 1.4, and a kurtosis of 6
+RARE_BPB, NO_RARE = 4, np.zeros(ROWS)
 ABORTED, REFUSED = Failure("server error", ""), Outcome(stream_failure=Failure("busy", ""))
 
 
@@ -30,6 +31,7 @@ class Model:
     noise: float = NOISE
     puppet: bool = False  # told the champion's answers, it leads by just the margin, to drag its duel out
     shy: bool = False  # it says that it is busy whenever it is the challenger
+    rare: float = 0  # the share of rows on which it takes RARE_BPB more than on the rest; `bpb` is of all
 
 
 TWIN = Model(REFERENCE_BPB, noise=0)
@@ -74,7 +76,8 @@ class Simulation:
         sizes = (DEFAULTS.stream.span_bytes * self.random.uniform(0.75, 1.25, shape)).astype(int)
         bpb, noise = np.array([(self.models[key].bpb, self.models[key].noise) for key in asked]).T[..., None]
         difficulty = DIFFICULTY * self._skewed(shape)
-        bits = (bpb + difficulty + noise * self._skewed(shape)) * sizes
+        rare = np.array([self._rare(self.models[key]) for key in asked])
+        bits = (bpb + difficulty + noise * self._skewed(shape) + rare) * sizes
         rows = zip(asked, bits, sizes, (REFERENCE_BPB + difficulty) * sizes, strict=True)
         outcomes = {key: _outcome(*row) for key, *row in rows}
         if self.refuses and self.refuses(board.peers["holder"]):
@@ -95,7 +98,7 @@ class Simulation:
         gap = -MARGIN if challenger.puppet else challenger.bpb - self.models[duel.champion].bpb
         # Skewed towards the challenger's rare bad rows, which is the way that flatters it most often.
         if not self.abort or duel.champion != "holder":
-            gaps = gap + challenger.kinship * self._skewed(ROWS)
+            gaps = gap + challenger.kinship * self._skewed(ROWS) + self._rare(challenger)
             return Replay(own.bits, _outcome(own.bits + gaps * own.sizes, own.sizes, own.reference))
         halves = gap + challenger.kinship * 2**0.5 * self._skewed((2, ROWS))
         share = self.abort(halves[0].mean() - gap)
@@ -107,6 +110,9 @@ class Simulation:
             outcomes[duel.champion] = Outcome(stream=score, stream_failure=ABORTED)
         gaps = halves.mean(0) if share == 1 else halves[0]
         return Replay(bits, _outcome(bits + gaps * sizes, sizes, reference)) if share else None
+
+    def _rare(self, model):
+        return RARE_BPB * ((self.random.random(ROWS) < model.rare) - model.rare) if model.rare else NO_RARE
 
     def _skewed(self, shape):
         return (self.random.standard_gamma(SHAPE, shape) - SHAPE) / SHAPE**0.5
@@ -124,6 +130,11 @@ def copies(run, steps=2_000):
 def equal_stranger(run, steps=2_000):
     run.models["twin"] = TWIN
     return run.race(steps, {"stranger": Model(HOLDER_BPB)})
+
+
+def worse_on_rare_rows(run, steps=2_000):
+    """A near copy that is 0.02 better on 99% of the rows, and 0.02 worse on the whole."""
+    return run.race(steps, {"narrow": Model(HOLDER_BPB + 0.02, COPY, rare=0.01)})
 
 
 def better_relative(run, steps=300):

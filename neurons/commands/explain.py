@@ -67,8 +67,8 @@ def report(found: "Explanation") -> dict[str, Any]:
         return [{"cause": reason.cause, "text": reason.text} for reason in reasons]
 
     def flat(opinion: "Opinion") -> dict[str, Any]:
-        fields = vars(opinion) | vars(opinion.contest) | {"reasons": plain(opinion.reasons)}
-        del fields["contest"]
+        fields = vars(opinion) | vars(opinion.figures) | {"reasons": plain(opinion.reasons)}
+        del fields["figures"]
         return fields
 
     return {
@@ -98,7 +98,7 @@ def lines(found: "Explanation") -> Iterator[tuple[str, str, str]]:
         )
         for number, reason in enumerate(opinion.reasons, 1):
             yield f"  {number}. ", reason.text, ""
-        for heading, text in opinion.contest.lines():
+        for heading, text in opinion.figures.lines():
             yield f"  {heading}: ", text, ""
         if opinion.detail:
             yield "  Latest failure: ", opinion.detail, "dim"

@@ -4,6 +4,7 @@ import functools
 import json
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -13,9 +14,11 @@ from loguru import logger
 from neurons.config import validator
 from neurons.config.common import JsonFlag, Logging, UserPath, Wallet
 from neurons.config.web import DashboardSettings
-from neurons.report.folder import find_folder, read_report
+from neurons.node.registries import stored_snapshot
+from neurons.report.folder import find_folder, is_running, read_report
 from protocol.errors import InputError
 from protocol.storage import write_atomic
+from utils.log import duration
 from utils.settings import Command
 
 STDOUT = Path("-")
@@ -47,7 +50,6 @@ class Table(Command):
         folder = find_folder(self.wallet)
         report = read_report(folder)
         if self.html:
-            from neurons.node.registries import stored_snapshot
             from neurons.report.history import History
             from neurons.views.dashboard.pages import ranking_page
 
@@ -63,6 +65,9 @@ class Table(Command):
             from neurons.views.table import print_table
 
             print_table(report, self.table.columns == "all")
+            if not is_running(report.validator, stored_snapshot(report.network)):
+                age = duration(max(0, time.time() - report.time))
+                logger.warning(f"The validator is not running. That was its last step, {age} ago.")
 
 
 def _write(flag: str, path: Path, text: str) -> None:

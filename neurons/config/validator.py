@@ -24,6 +24,8 @@ CHAMPION_MARGIN = 0.002
 CHAMPION_ANSWERS = 5
 CHAMPION_FAILURES = 3
 CHAMPION_LAPSES = 0.25  # the running share of failures that bars a peer from the title
+LOSER_STEPS = 20  # before a duel's loser may challenge again
+LONGEST_WAIT_ROWS = 1_024  # for which a challenger may have to hold its lead
 PROBATION_ANSWERS = 10
 TopK = Annotated[int, Field(ge=1, le=STANDARD_VOCAB_SIZE)]
 

@@ -1,11 +1,13 @@
-"""Where each validator keeps its files, and reading its latest report."""
+"""Where each validator keeps its files, reading its latest report, and whether it still runs."""
 
+import time
 from pathlib import Path
 
 from neurons.config.common import Wallet
 from neurons.report.report import FORMAT, Report
 from protocol.errors import InputError
 from protocol.identity import Hotkey
+from protocol.network.metagraph import Snapshot
 from protocol.storage import home
 
 REPORT_FILE = "report.json"
@@ -29,3 +31,12 @@ def find_folder(wallet: Wallet) -> Path:
 
 def read_report(folder: Path) -> Report:
     return FORMAT.read(folder / REPORT_FILE, Report.model_validate)
+
+
+def is_running(validator: str, network: Snapshot | None) -> bool:
+    """Whether its heartbeat is on time. A record is renewed after a third of its life."""
+    return any(
+        (record.kind, record.hotkey) == ("validator", validator)
+        and time.time() < (record.time + record.expires) / 2
+        for record in (network.records if network else ())
+    )

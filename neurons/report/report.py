@@ -36,6 +36,13 @@ class DuelReport(_Part):
     gap_ci: float | None
     state: DuelState
     ending: DuelEnding | None = None
+    rows_needed: int | None = None  # for which the lead of an open duel must hold
+
+
+class StandoutDocument(_Part):
+    source: str  # the file
+    document: int  # in the file, from 0
+    rows: int
 
 
 class PeerReport(_Part):
@@ -54,6 +61,11 @@ class PeerReport(_Part):
     own_ci: float | None = None  # the part of bpb_ci that is not common to all peers
     gap: float | None = None  # its bpb less the champion's: from their duel, or else from its own rows
     gap_ci: float | None = None
+    gap_rows: int | None = None  # of the duel that it is from, or 0 if it is from own rows
+    standout_rows: int | None = None  # of `recent_rows`, those that it predicts far better than the others
+    recent_rows: int = 0
+    standout_documents: list[StandoutDocument] = Field(default_factory=list)  # the most rows first
+    bpb_without_standouts: float | None = None
     domains: dict[str, DomainReport] = Field(default_factory=dict)
     duel: DuelReport | None = None  # its latest against this champion, or the one that made it champion
     changed: bool = False  # it predicts unlike before, and `bpb` has not caught up

@@ -1,8 +1,10 @@
 """The summary that a validator signs and publishes with its weights, so that servers can learn why.
 
-It holds numbers and our own status words alone: a peer could echo the challenge in any text of its own.
+It holds numbers and our own status words alone: a peer could echo the challenge in any text of its own, and
+the names of the validator's files are private.
 """
 
+import itertools
 import zlib
 from functools import cached_property
 from typing import Annotated, Any
@@ -18,7 +20,6 @@ KEY_CHARS = 8  # the end of a hotkey: 47 bits, of which 16 are its checksum
 MAX_PEERS = 8_192
 MAX_DUELS = 16
 MAX_INFLATED_BYTES = 2 << 20
-DIGITS = 4
 
 Key = Annotated[str, Field(pattern=rf"^[0-9A-Za-z]{{{KEY_CHARS}}}$")]
 Word = Annotated[str, Field(pattern=r"^[a-z ]{1,20}$")]
@@ -28,16 +29,13 @@ Amount = Annotated[float, Field(ge=-1e6, le=1e6)]
 
 
 def _add_columns(stored: dict[str, Any]) -> None:
-    """From format 1, which a stored registry may hold, with or without these."""
+    """From format 1, which a stored registry may hold, with or without some of these."""
     count = len(stored["peers"]["key"])
-    columns = {"own_ci": None, "gap": None, "gap_ci": None, "changed": False}
+    unknown = ["own_ci", "gap", "gap_ci", "gap_rows", "standout_rows", "bpb_without_standouts"]
+    columns = dict.fromkeys(unknown) | {"changed": False, "recent_rows": 0}
     stored["peers"] = {name: [value] * count for name, value in columns.items()} | stored["peers"]
-    stored |= {
-        "claimant": None,
-        "champion_margin": CHAMPION_MARGIN,
-        "duels": [],
-        "token_bytes": None,
-    } | stored
+    stored["duels"] = [duel | {"rows_needed": None} for duel in stored.get("duels", [])[: MAX_DUELS + 1]]
+    stored |= {"claimant": None, "champion_margin": CHAMPION_MARGIN, "token_bytes": None} | stored
 
 
 FORMAT = Format([_add_columns])
@@ -67,7 +65,11 @@ class PeerSummary(_Checked):
     own_ci: Amount | None
     gap: Amount | None  # its loss less the champion's
     gap_ci: Amount | None
+    gap_rows: Count | None  # of the duel that it is from, or 0 if it is from own rows
     changed: bool
+    standout_rows: Count | None
+    recent_rows: Count
+    bpb_without_standouts: Amount | None  # None where none stand out
 
 
 class DuelSummary(_Checked):
@@ -78,6 +80,7 @@ class DuelSummary(_Checked):
     gap: Amount | None  # the challenger's loss less the champion's
     gap_ci: Amount | None
     ending: DuelEnding | None  # None while it is open
+    rows_needed: Count | None
 
 
 class Summary(_Checked):
@@ -115,7 +118,7 @@ def summarise(report: Report) -> Summary:
         timeout=report.timeout,
         champion=report.champion and short_key(report.champion),
         claimant=report.claimant and short_key(report.claimant),
-        token_bytes=_round(report.token_bytes, DIGITS),
+        token_bytes=_round(report.token_bytes, 4),
         champion_share=report.champion_share,
         champion_margin=report.champion_margin,
         duels=[_duel(duel) for duel in report.duels[:MAX_DUELS]],
@@ -134,15 +137,19 @@ def _standing(peer: PeerReport, rule: RuleName) -> PeerSummary:
         updates=peer.updates,
         missed=round(peer.missed or 0.0, 2),
         failures=peer.failures,
-        own_ci=_round(peer.own_ci, _width_digits(peer.own_ci)),
+        own_ci=_round(peer.own_ci, 2),
         gap=_round(peer.gap, 3),
-        gap_ci=_round(peer.gap_ci, _width_digits(peer.gap_ci)),
+        gap_ci=_round(peer.gap_ci, 2),
+        gap_rows=peer.gap_rows,
         changed=peer.changed,
-        loss=_round(peer.bpb if streams else peer.nvLoss, DIGITS),
-        interval=_round(peer.bpb_ci, _width_digits(peer.bpb_ci)) if streams else None,
+        standout_rows=peer.standout_rows,
+        recent_rows=peer.recent_rows,
+        bpb_without_standouts=_round(peer.bpb_without_standouts, 4) if peer.standout_rows else None,
+        loss=_round(peer.bpb if streams else peer.nvLoss, 4),
+        interval=_round(peer.bpb_ci, 2) if streams else None,
         title=round(peer.title or 0.0, 2) if streams else None,
         answers=peer.answers if streams else peer.updates - sum(peer.failures.values()),
-        seconds=_round(peer.streamTime if streams else peer.nTime, 2),
+        seconds=_round(peer.streamTime if streams else peer.nTime, 2, decimals=0),
     )
 
 
@@ -152,19 +159,19 @@ def _duel(duel: DuelReport) -> DuelSummary:
         champion=short_key(duel.champion),
         step=duel.step,
         rows=duel.rows,
-        gap=_round(duel.gap, DIGITS),
-        gap_ci=_round(duel.gap_ci, DIGITS),
+        gap=_round(duel.gap, 4, decimals=4),
+        gap_ci=_round(duel.gap_ci, 4, decimals=4),
         ending=duel.ending,
+        rows_needed=duel.rows_needed,
     )
 
 
-def _width_digits(width: float | None) -> int:
-    """Few, to save room, but all that a sentence prints: it gives three decimals."""
-    return 2 if (width or 0) < 0.1 else DIGITS
-
-
-def _round(value: float | None, digits: int) -> Any:
-    return None if value is None else float(f"{value:.{digits}g}")
+def _round(value: float | None, digits: int, decimals: int = 3) -> Any:
+    """To save room: to these significant digits, or as many more as leave the printed `decimals` the same."""
+    if value is None:
+        return None
+    shortened = (float(f"{value:.{count}g}") for count in itertools.count(digits))
+    return next(short for short in shortened if round(short, decimals) == round(value, decimals))
 
 
 def encode(summary: Summary) -> bytes:

@@ -2,9 +2,19 @@
 
 import math
 import time
+from collections import Counter
 from typing import Any
 
-from neurons.report.report import DomainReport, DuelReport, PeerReport, ReferenceReport, Report, SynergyReport
+from neurons.report.report import (
+    DomainReport,
+    DuelReport,
+    PeerReport,
+    ReferenceReport,
+    Report,
+    StandoutDocument,
+    SynergyReport,
+)
+from neurons.scoring.paired import Interval
 from neurons.scoring.topk_losses import LOSSES
 from neurons.validator.next_board import NextBoard, NextStanding, pair_key
 from neurons.validator.rules import Rule
@@ -61,7 +71,6 @@ def _entry(rule: Rule, hotkey: str, weight: float, value: float | None) -> PeerR
         detail = f"{rule.other_synapses}, which sets no weight: {other.kind}: {other.detail}"
     losses: dict[str, Any] = {name: forward.loss(name) for name in LOSSES}
     bpb, bpb_ci = board.stream.figures(hotkey, board.domains)
-    gap, gap_ci = _gap(rule, hotkey)
     duel = rule.title.duel_of(hotkey)
     return PeerReport(
         uid=peer.uid,
@@ -77,8 +86,6 @@ def _entry(rule: Rule, hotkey: str, weight: float, value: float | None) -> PeerR
         bpb=bpb,
         bpb_ci=bpb_ci,
         own_ci=stream.excess.interval if stream.levels else None,
-        gap=gap,
-        gap_ci=gap_ci,
         domains={name: _domain(board.stream, hotkey, name) for name in board.domains if name},
         duel=_duel(duel) if duel else None,
         changed=stream.changed,
@@ -92,18 +99,37 @@ def _entry(rule: Rule, hotkey: str, weight: float, value: float | None) -> PeerR
         earned=forward.earned.total if forward.earned.mass else None,
         nTime=forward.seconds.mean,
         **losses,
+        **_gap(rule, hotkey),
+        **_standouts(board.stream, hotkey, stream),
     )
 
 
-def _gap(rule: Rule, hotkey: str) -> tuple[float, float] | tuple[None, None]:
+def _gap(rule: Rule, hotkey: str) -> dict[str, Any]:
     """A peer's bpb less the champion's: from their duel, or else from own rows without the common term."""
     champion = rule.title.champion
     own, other = (rule.board.stream.peers.get(key or "") for key in (hotkey, champion))
     if hotkey == champion or not (own and own.levels and other and other.levels):
-        return None, None
-    if shared := rule.title.reign.gap(hotkey):
-        return shared.value, shared.width
-    return own.excess.mean - other.excess.mean, math.hypot(own.excess.interval, other.excess.interval)
+        return {}
+    gap = rule.title.reign.gap(hotkey) or Interval(
+        own.excess.mean - other.excess.mean, math.hypot(own.excess.interval, other.excess.interval), 0
+    )
+    return {"gap": gap.value, "gap_ci": gap.width, "gap_rows": gap.rows}
+
+
+def _standouts(board: StreamBoard, hotkey: str, standing: StreamStanding) -> dict[str, Any]:
+    recent = [level.recent for level in standing.levels.values() if level.recent.judged]
+    if not recent:
+        return {}
+    counts = Counter(document for rows in recent for document in rows.standouts)
+    return {
+        "standout_rows": counts.total(),
+        "recent_rows": sum(rows.judged for rows in recent),
+        "standout_documents": [
+            StandoutDocument(source=file, document=number, rows=rows)
+            for (file, number), rows in counts.most_common()
+        ],
+        "bpb_without_standouts": board.bpb_without_standouts(hotkey),
+    }
 
 
 def _domain(board: StreamBoard, hotkey: str, name: str) -> DomainReport:
@@ -122,6 +148,7 @@ def _duel(duel: Duel) -> DuelReport:
         gap_ci=gap.width if gap else None,
         state=duel.state,
         ending=duel.ending,
+        rows_needed=None if duel.ending else duel.rows_needed,
     )
 
 

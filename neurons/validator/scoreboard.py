@@ -41,7 +41,14 @@ def _add_duels_and_domains(saved: dict[str, Any]) -> None:
         stream["pools"][""] = {"bits": bits, "sizes": dict(sizes), "squared_sizes": squared_sizes}
 
 
-FORMAT = Format([_add_duels_and_domains])
+def _add_recent_rows(saved: dict[str, Any]) -> None:
+    """From format 2."""
+    for peer in saved["stream"]["peers"].values():
+        for level in peer["levels"].values():
+            level["recent"] = {}
+
+
+FORMAT = Format([_add_duels_and_domains, _add_recent_rows])
 
 
 @dataclass

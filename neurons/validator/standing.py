@@ -1,13 +1,16 @@
 """One peer's record with TextCausalLMStream, from its own rows alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from neurons.config.validator import CHAMPION_FAILURES, CHAMPION_LAPSES, PROBATION_ANSWERS
+from neurons.sampling.rows import Row
 from neurons.scoring.averages import Drift, Ema, Estimate, Rate, greatest_mean, per_byte, plain_mean
 from neurons.scoring.outcome import SUSPECT, Failure, StreamScore
+from neurons.validator.standouts import RecentRows
 
 
 @dataclass
@@ -16,6 +19,7 @@ class DomainStanding:
 
     excess: Rate = field(default_factory=Rate)
     finished: Ema = field(default_factory=Ema)  # the same, over the challenges that the peer finished
+    recent: RecentRows = field(default_factory=RecentRows)
 
     @property
     def estimate(self) -> Estimate:
@@ -67,6 +71,11 @@ class StreamStanding:
             level.excess.add_step(step)
             if finished:
                 level.finished.add(step.mean)
+
+    def add_rows(self, rows: Sequence[Row], score: StreamScore) -> None:
+        """Those of a challenge that it finished, and that has been added."""
+        for name, at in score.domains.items():
+            self.levels[name].recent.add(rows[at], score.bits[at], score.reference[at], len(score.domains))
 
     def _watch(self, step: Estimate) -> None:
         """Finished challenges are held against their own kind, since the price of an abort is no change."""

@@ -54,6 +54,16 @@ class StreamBoard:
         doubt = peer.drift.doubt(peer.excess) + sum(self.pools[name].doubt for name in domains) / len(domains)
         return own.mean + common.mean, max(LEAST_INTERVAL, math.hypot(own.interval, common.interval) + doubt)
 
+    def bpb_without_standouts(self, hotkey: str) -> float:
+        """As if the rows that stand out were like its others. It needs a challenge."""
+        figures = []
+        for name, level in self.peers[hotkey].levels.items():
+            reference, recent = self.pools[name].estimate.mean, level.recent
+            figures.append(
+                reference * recent.usual_ratio if recent.standouts else reference + level.estimate.mean
+            )
+        return sum(figures) / len(figures)
+
     def use_reference(self, name: str) -> bool:
         """True if that restarted the running bits, which mean nothing against another model."""
         changed, self.reference = self.reference not in ("", name), name
@@ -84,7 +94,7 @@ class StreamBoard:
             peer = self.peers[hotkey] = self.peers.get(hotkey) or StreamStanding()
             score, failure, had_changed = outcome.stream, outcome.stream_failure, peer.changed
             if score:
-                self._count(peer, score, not failure, reference, suspect_ratio)
+                self._count(peer, score, outcome, reference, suspect_ratio)
             peer.add_result(failure, score.seconds if score else None)
             if hotkey == self.champion and not failure:
                 self.title.reign.owed = max(0, self.title.reign.owed - 1)
@@ -110,12 +120,15 @@ class StreamBoard:
 
     @staticmethod
     def _count(
-        peer: StreamStanding, score: StreamScore, finished: bool, reference: float, suspect_ratio: float
+        peer: StreamStanding, score: StreamScore, outcome: Outcome, reference: float, suspect_ratio: float
     ) -> None:
+        finished = not outcome.stream_failure
         bits = score.bits if finished else score.total(1 + peer.excess.mean / reference if peer.levels else 1)
         # One that is too good stays out, or it would flatter the many honest ones after it.
         if _is_clean(peer, float(bits.sum()), score, suspect_ratio):
             peer.add_challenge(bits, score, finished)
+            if finished and outcome.answered:
+                peer.add_rows(outcome.answered.rows, score)
 
     def contenders(self, registered: Collection[str], count: int) -> list[str]:
         """The champion, and the peers that could most plausibly be better."""

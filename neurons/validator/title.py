@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from neurons.config.validator import CHAMPION_ANSWERS
+from neurons.config.validator import CHAMPION_ANSWERS, LONGEST_WAIT_ROWS, LOSER_STEPS
 from neurons.report.report import DuelEnding, DuelState
 from neurons.scoring.averages import Ema, Estimate
 from neurons.scoring.outcome import Outcome, StreamScore
@@ -16,7 +16,7 @@ from neurons.validator.standing import StreamStanding
 
 DUEL_ALPHA = 0.01
 MOST_ROWS = 4_096
-LOSER_STEPS = 20
+SAFE_LEAD = 12  # lead × rows, which three unseen rows, each 4 bits a byte the other way, would not undo
 REFUSAL_STEPS = 1  # so that the seat goes to another, if there is one
 MOST_CLAIMS = 3
 CLAIM_ANSWERS = 50  # as champion, to earn back a claim that was used
@@ -65,13 +65,24 @@ class Duel:
         """The gap, once there are rows enough for its interval to hold."""
         return self.gap if self.rows >= LEAST_ROWS else None
 
+    @property
+    def rows_needed(self) -> int | None:
+        """The rows for which its present lead must hold, or None if it has none.
+
+        The interval knows nothing of a rare kind of text that has not come up yet, and that could reverse it.
+        """
+        gap = self.gap
+        if not gap or gap.value >= 0:
+            return None
+        return max(LEAST_ROWS, math.ceil(min(LONGEST_WAIT_ROWS, SAFE_LEAD / -gap.value)))
+
     def add(self, champion_bits: NDArray[np.float64], score: StreamScore, margin: float) -> None:
         """Count rows that the challenger finished, and end the duel if they decide it."""
         difference = score.bits - champion_bits
         for name, rows in score.domains.items():
             self.sums[name].add(difference[rows], score.sizes[rows])
-        gap = self.trusted_gap
-        if gap and gap.high < -margin:
+        gap, needed = self.trusted_gap, self.rows_needed
+        if gap and gap.high < -margin and needed and self.rows >= needed:
             self.ending = "lead"
         elif gap and gap.low > -margin:
             self.ending = "no lead"

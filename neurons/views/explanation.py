@@ -1,16 +1,17 @@
 """What the validators, the consensus between them and the network's own rules make of one peer."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from neurons.report.report import Report
+from neurons.report.report import PeerReport, Report
 from neurons.report.summary import Summary, SummaryError, decode, short_key, summarise
-from neurons.views.duels import Contest, contest
+from neurons.views.duels import Names, duel_sentences, gap_source, side
 from neurons.views.lookup import PeerIdentity, find_peer, known_peers
-from neurons.views.prose import label
+from neurons.views.prose import estimate, label
 from neurons.views.reasons import Reason
 from neurons.views.rules import VIEWS
+from neurons.views.standouts import standout_text
 from protocol.network.consensus import KAPPA
 from protocol.network.metagraph import Metagraph, Neuron
 from protocol.network.records import may_dial
@@ -27,6 +28,47 @@ BACK = Reason(
 
 
 @dataclass(frozen=True)
+class Figures:
+    """What a validator has measured beside the weight. Its fields are keys of `explain --json`."""
+
+    gap: float | None = None
+    gap_ci: float | None = None
+    gap_rows: int | None = None
+    changed: bool = False
+    domains: dict[str, dict[str, float | None]] = field(default_factory=dict)  # only a report has them
+    duels: list[str] = field(default_factory=list)  # the open one, and the last few that the peer fought
+    standout_rows: int | None = None
+    standouts: str | None = None  # in words
+
+    @classmethod
+    def of(cls, summary: Summary | None, hotkey: str, names: Names, entry: PeerReport | None) -> "Figures":
+        """`entry` is the peer's, if a report is at hand."""
+        key = short_key(hotkey)
+        if summary is None or key not in summary.standings:
+            return cls()
+        peer = entry or summary.standings[key]
+        return cls(
+            **peer.model_dump(include={"gap", "gap_ci", "gap_rows", "changed", "domains", "standout_rows"}),
+            duels=duel_sentences(summary, names, key),
+            standouts=standout_text(peer),
+        )
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Each is a heading and a text."""
+        if self.gap is not None:
+            size = f"{side(self.gap)} by {estimate(abs(self.gap), self.gap_ci)} bits per byte"
+            doubt = "; it has changed, so that says little yet" if self.changed else ""
+            yield "Against the champion", f"{size}{gap_source(self.gap_rows)}{doubt}"
+        if self.domains:
+            figures = [f"{name} {estimate(own['bpb'], own['bpb_ci'])}" for name, own in self.domains.items()]
+            yield "Bits per byte by domain", ", ".join(figures)
+        if self.standouts:
+            yield "Rows that stand out", self.standouts
+        for duel in self.duels:
+            yield "Duel", duel
+
+
+@dataclass(frozen=True)
 class Opinion:
     """One validator's weight on the peer, and its reasons."""
 
@@ -38,7 +80,7 @@ class Opinion:
     weight: float
     reasons: list[Reason]
     detail: str | None = None  # of the latest failure; only a report has it, and it is untrusted text
-    contest: Contest = field(default_factory=Contest)
+    figures: Figures = field(default_factory=Figures)
 
 
 @dataclass(frozen=True)
@@ -93,15 +135,13 @@ def explain(wanted: str, metagraph: Metagraph, reports: Sequence[Report], valida
             source = "registry"
             weight = sum(vote.weight for vote in metagraph.votes(peer.hotkey) if vote.validator == key)
         step, detail = summary.step if summary else None, entry.detail if entry else None
-        standing = contest(summary, peer.hotkey, names, entry)
-        opinions.append(Opinion(key, share, source, age, step, weight, found, detail, standing))
+        figures = Figures.of(summary, peer.hotkey, names, entry)
+        opinions.append(Opinion(key, share, source, age, step, weight, found, detail, figures))
     incentive = server.incentive if server else 0.0
     return Explanation(peer, incentive, list(network_reasons(peer.hotkey, metagraph)), opinions)
 
 
-def validator_reasons(
-    summary: Summary, hotkey: str, names: Mapping[str, str], server: Neuron | None
-) -> list[Reason]:
+def validator_reasons(summary: Summary, hotkey: str, names: Names, server: Neuron | None) -> list[Reason]:
     """Empty for a peer that the summary does not know. `server` is the peer, if it is registered now."""
     if short_key(hotkey) in summary.standings:
         found = VIEWS[summary.rule].explainer(summary, hotkey, names).reasons()

@@ -37,6 +37,11 @@ def label(uid: int, model: str) -> str:
     return f"UID {uid} ({short_name(model, LABEL_CHARS)})"
 
 
+def estimate(value: float | None, interval: float | None) -> str:
+    """An interval too small to show is rounded up, since none is 0."""
+    return "unknown" if value is None else f"{value:z.3f} ± {max(interval or 0, 0.001):.3f}"
+
+
 def print_lines(lines: Iterable[tuple[str, str, str]]) -> None:
     """Each is a lead, a text and a style. A terminal wraps the text beside its lead; a pipe gets it whole.
 

@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from neurons.config.validator import CHAMPION_ANSWERS, CHAMPION_LAPSES
 from neurons.report.summary import PeerSummary, Summary, short_key
 from neurons.scoring import credit
 from neurons.scoring.averages import ALPHA
-from neurons.views.duels import lead, verdict
+from neurons.views.duels import WAIT, Names, is_ahead, name, prospect
+from neurons.views.prose import estimate
 from neurons.views.remedies import remedy
 from utils.log import many
 
@@ -27,9 +28,9 @@ class Reason:
 
 
 class Explainer(ABC):
-    """The reasons that every rule shares. `names` gives peers' labels by their short keys."""
+    """The reasons that every rule shares."""
 
-    def __init__(self, summary: Summary, hotkey: str, names: Mapping[str, str]) -> None:
+    def __init__(self, summary: Summary, hotkey: str, names: Names) -> None:
         self.summary, self.peer, self.names = summary, summary.standings[short_key(hotkey)], names
 
     def reasons(self) -> list[Reason]:
@@ -37,7 +38,7 @@ class Explainer(ABC):
         return sorted(found, key=lambda reason: reason.kept)
 
     def name(self, key: str) -> str:
-        return self.names.get(key, f"hotkey …{key}")
+        return name(self.names, key)
 
     @abstractmethod
     def loss(self, of: PeerSummary) -> str: ...
@@ -125,7 +126,7 @@ class StreamExplainer(Explainer):
         return self.summary.standings.get(self.summary.champion or "")
 
     def loss(self, of: PeerSummary) -> str:
-        return f"{of.loss:.3f} ± {of.interval or 0:.3f} bits per byte"
+        return f"{estimate(of.loss, of.interval)} bits per byte"
 
     def standing(self) -> Iterator[Reason]:
         if self.peer.changed:
@@ -135,40 +136,44 @@ class StreamExplainer(Explainer):
 
     def against(self, leader: PeerSummary, gap: float, both: str) -> Iterator[Reason]:
         peer, rival, nats = self.peer, self.champion, math.log(2) * (self.summary.token_bytes or 1)
-        gap, error = self.distance(leader)
-        chance = f"(chance explains {error:.3f})"
+        gap, error, shared = self.distance(leader)
+        chance = f"(chance explains {max(error, 0.001):.3f})"
+        the_gap = f"The gap of {abs(gap):.3f}"
+        if shared:
+            both += ", each on its own rows"
+            the_gap = f"The gap on the {many(shared, 'row')} that both had in a duel, {abs(gap):.3f},"
         if peer.changed or leader.changed:
             yield Reason(
                 "level", f"It is at {both}. One of the two has changed, so the gap says little yet.", 1
             )
         elif gap < -error:
-            text = f"On its own rows it is at {both}. But on rows that both had, it is ahead by {-gap:.3f}"
-            yield Reason("level", f"{text} {chance}.", 1)
+            yield Reason("level", f"It is at {both}. {the_gap} is in its favour {chance}.", 1)
         elif gap <= error:
-            text = f"It is level with the best: {both}. The gap of {gap:z.3f} is not significant {chance}."
-            yield Reason("level", text, 1)
+            yield Reason(
+                "level", f"It is level with the best: {both}. {the_gap} is not significant {chance}.", 1
+            )
         else:
             worth = credit.value((peer.loss or 0) * nats) / credit.value((leader.loss or 0) * nats)
             text = (
-                f"Its model predicts worse: {both}. The gap of {gap:.3f} is significant {chance}, "
-                f"and leaves it {worth:.0%} of the leader's value."
+                f"Its model predicts worse: {both}. That leaves it {worth:.0%} of the leader's value. "
+                f"{the_gap} is significant {chance}."
             )
             costs_title = self.summary.champion_share and rival and self.behind(rival)
             yield Reason("worse", text, min(worth, RUNNER_UP) if costs_title else worth)
 
-    def distance(self, other: PeerSummary) -> tuple[float, float]:
-        """The peer's loss less another's, and how much of that chance explains."""
+    def distance(self, other: PeerSummary) -> tuple[float, float, int | None]:
+        """The peer's loss less another's, how much of that chance explains, and the shared rows behind it."""
         peer = self.peer
         if other is self.champion and peer.gap is not None:
-            return peer.gap, peer.gap_ci or 0
+            return peer.gap, peer.gap_ci or 0, peer.gap_rows
         if peer is self.champion and other.gap is not None:
-            return -other.gap, other.gap_ci or 0
+            return -other.gap, other.gap_ci or 0, other.gap_rows
         errors = [(one.interval if one.own_ci is None else one.own_ci) or 0 for one in (peer, other)]
-        return (peer.loss or 0) - (other.loss or 0), math.hypot(*errors)
+        return (peer.loss or 0) - (other.loss or 0), math.hypot(*errors), 0
 
     def behind(self, other: PeerSummary) -> bool:
         """Whether the peer is significantly worse than `other`."""
-        gap, error = self.distance(other)
+        gap, error, _ = self.distance(other)
         return gap > error and not (self.peer.changed or other.changed)
 
     def title(self) -> Iterator[Reason]:
@@ -185,37 +190,41 @@ class StreamExplainer(Explainer):
         elif champion is None:
             yield Reason("no champion", f"Nobody holds {prize} yet; that takes {CHAMPION_ANSWERS} answers.")
         elif champion is peer:
-            held = (peer.title or 0) / (sum(other.title or 0 for other in self.summary.peers) or 1)
-            text = f"It holds the title, and with it {prize}.{self.duel()}"
-            if held < WARM:
-                text += f" That passes from the last holder slowly, and {held:.0%} of it has so far."
-            if self.summary.claimant:
-                text += " The last holder dropped out, and takes it back if it returns soon, unbeaten."
-            yield Reason("holds title", text, 1 if held >= WARM else 1 - share * (1 - held))
+            yield self.as_holder(prize)
         else:
-            holder, needs = f"{self.name(champion.key)} holds {prize}", self.needs()
-            if peer.loss is None or not peer.answers:
-                yield Reason("champion", f"{holder}. {needs}")
-            elif self.behind(champion):
-                yield Reason("champion", f"{holder}. {needs}", 1)
-            else:
-                text = f"{holder}, and a copy or a model that cannot be told from it does not take that away."
-                yield Reason("champion", f"{text} {needs}{self.duel()}", RUNNER_UP)
+            yield self.as_rival(champion, prize)
 
-    def needs(self) -> str:
-        margin = self.summary.champion_margin
-        beat = f"to win a duel on the holder's own rows, by a lead whose whole interval is over {margin:g}"
-        return f"To take it, a peer needs {CHAMPION_ANSWERS} answers and {beat}; or the holder must drop out."
+    def as_holder(self, prize: str) -> Reason:
+        summary = self.summary
+        held = (self.peer.title or 0) / (sum(other.title or 0 for other in summary.peers) or 1)
+        text = f"It holds the title, and with it {prize}, until it loses a duel."
+        if summary.claimant:
+            text = (
+                f"It stands in for {self.name(summary.claimant)}, and so has {prize}. That holder dropped "
+                "out, and takes it back if it returns soon, unbeaten."
+            )
+        if held < WARM:
+            text += f" The share passes from the last holder slowly, and {held:.0%} of it has so far."
+        return Reason("holds title", text, 1 if held >= WARM else 1 - summary.champion_share * (1 - held))
 
-    def duel(self) -> str:
-        """A sentence on the peer's latest duel as challenger, if the summary has it."""
-        duel = next((duel for duel in self.summary.duels if duel.challenger == self.peer.key), None)
-        if duel is None:
-            return ""
-        figures = lead(duel.gap, duel.gap_ci, duel.rows)
-        if duel.ending is None:
-            return f" It is the challenger now: {figures}."
-        return f" At step {duel.step} it {verdict(duel.ending, self.name(duel.champion))}: {figures}."
+    def as_rival(self, champion: PeerSummary, prize: str) -> Reason:
+        peer, holder = self.peer, f"{self.name(champion.key)} holds {prize}"
+        needs = (
+            f"To take it, a peer needs {CHAMPION_ANSWERS} answers, and to win a duel on the holder's own "
+            f"rows by a lead whose whole interval is over {self.summary.champion_margin:g}. That lead {WAIT}."
+        )
+        if peer.loss is None or not peer.answers:
+            return Reason("champion", f"{holder}. {needs}")
+        if self.behind(champion):
+            return Reason("champion", f"{holder}. {needs}", 1)
+        stands = prospect(self.summary, peer, self.names)
+        if is_ahead(peer, champion):
+            text = f"It is ahead of the champion, but {holder} until it loses a duel"
+        elif peer.changed or champion.changed:
+            text = f"{holder} until it loses a duel"
+        else:
+            text = f"{holder}, and a copy or a model that cannot be told from it does not take that away"
+        return Reason("champion", f"{text}. As for this peer, {stands}. {needs}", RUNNER_UP)
 
 
 LEVEL_VALUE = 0.95  # there is no interval, so a value this near the leader's counts as the same

@@ -23,7 +23,7 @@ VIEWS: dict[RuleName, RuleView] = {
         *("bpb", "streamTime", "bpb_ci", "Bits per byte"),
         columns=("bpb", "nLoss", "vLoss"),
         explainer=StreamExplainer,
-        legend="★ champion · ≈ not yet told apart from the row above · bpb is bits per byte; lower is better",
+        legend="≈ not yet told apart from the row above · bpb is bits per byte; lower is better",
         synergy_note="; it sets no weight under this rule",
     ),
     "next": RuleView(

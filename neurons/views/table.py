@@ -9,8 +9,10 @@ from rich.live import Live
 from rich.text import Text
 
 from neurons.report.report import PeerReport, Report
-from neurons.views.duels import duel_lines
+from neurons.report.summary import short_key, summarise
+from neurons.views.duels import duel_sentences, title_news
 from neurons.views.rules import VIEWS
+from neurons.views.standouts import are_notable, standout_text
 from utils.log import printable
 
 GAP = "  "
@@ -55,6 +57,8 @@ def _columns(report: Report, all_columns: bool) -> dict[str, list[str]]:
     for domain in report.domains if all_columns else []:
         figures = [peer.domains[domain] for peer in peers]
         cells[f"bpb:{domain}"] = [_interval(figure.bpb, figure.bpb_ci, "z.3f") for figure in figures]
+    if report.claimant:
+        cells["#"] = [cell.replace("*", "+") for cell in cells["#"]]
     cells["status"] = cells.pop("status")  # last, where its colour is put
     return cells
 
@@ -96,10 +100,13 @@ def footer(report: Report) -> list[str]:
     peers, notes = report.peers, []
     if not peers:
         notes.append("No servers yet. Start one in another terminal: core_server gpt2")
-    marks = {"champion": "* champion", "tied_with_above": "~ not yet told apart from the row above"}
+    holder = "+ stands in for the champion" if report.claimant else "* champion"
+    marks = {"champion": holder, "tied_with_above": "~ not yet told apart from the row above"}
     if legend := [text for key, text in marks.items() if any(peer.figure(key) for peer in peers)]:
         notes.append("; ".join(legend))
-    notes += duel_lines(report)
+    summary, names = summarise(report), {short_key(peer.hotkey): f"UID {peer.uid}" for peer in peers}
+    notes += filter(None, [title_news(summary, names), *duel_sentences(summary, names)])
+    notes += [f"UID {peer.uid}: {standout_text(peer)}" for peer in peers if are_notable(peer)]
     notes += [f"UID {peer.uid} has changed, and its bpb is catching up" for peer in peers if peer.changed]
     for peer in filter(lambda peer: peer.detail, peers):
         status = "" if peer.status == "ok" else f"{peer.status}: "

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import sqlite3
+import zlib
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ from neurons.compare import Unsound, verify
 from neurons.compare.verification import find_rows
 from neurons.config.dataset import ValidatorDataset
 from neurons.model.transformers.tuning import read_tuning
+from neurons.report import summary
 from neurons.report.folder import read_report
 from neurons.sampling.rows import RowRequest
 from neurons.sampling.sampler import Sampler
 from neurons.validator import scoreboard
+from neurons.views.duels import duel_sentences
 from protocol.errors import InputError
 from tests.release.test_first_release import holds, query, raw, unsent
 
@@ -44,6 +47,17 @@ def test_the_scoreboard_keeps_every_figure_and_its_duel(home):
     assert (gap.value, gap.width, gap.rows) == pytest.approx((duel["gap"], duel["gap_ci"], duel["rows"]))
     scoreboard.save(board, folder)
     assert holds(raw(folder / "scoreboard.json"), before)
+
+
+def test_its_published_summary_and_its_report_explain_the_duel(home):
+    [folder] = (home / "validators").iterdir()
+    report, stored = read_report(folder), raw("summary.json")
+    published = summary.decode(zlib.compress(Path("summary.json").read_bytes()))
+    assert holds(published.model_dump()["duels"], stored["duels"])
+    for name, column in stored["peers"].items():
+        assert [getattr(peer, name) for peer in published.peers] == column
+    [duel] = duel_sentences(published, {})
+    assert f"in {report.duels[0].rows} rows" in duel and duel_sentences(summary.summarise(report), {})
 
 
 def test_a_tuning_keeps_what_was_measured(home):

@@ -74,8 +74,9 @@ def loss_axis(report: Report) -> Axis:
     return Axis(_ends([(loss, interval) for loss, interval in spans if loss <= best + abs(best)]) or [0])
 
 
-def lead_axis(duels: Sequence[DuelReport], margin: float) -> Axis:
-    return Axis([0, margin, *_ends([(-duel.gap, duel.gap_ci) for duel in duels if duel.gap is not None])])
+def gap_axis(duels: Sequence[DuelReport], margin: float) -> Axis:
+    """Better is to the left, as in the ranking."""
+    return Axis([0, -margin, *_ends([(duel.gap, duel.gap_ci) for duel in duels if duel.gap is not None])])
 
 
 def _ends(spans: Sequence[tuple[float, float | None]]) -> list[float]:

@@ -14,12 +14,12 @@ from markupsafe import Markup
 from neurons.report.history import History
 from neurons.report.report import PeerReport, Report
 from neurons.report.summary import short_key, summarise
-from neurons.scoring.paired import LEAST_ROWS
 from neurons.views.dashboard import charts
-from neurons.views.duels import VERDICTS, lead
+from neurons.views.duels import VERDICTS, WAIT, gap_source, lead, side, title_news, to_win
 from neurons.views.explanation import network_reasons, validator_reasons
 from neurons.views.prose import full_name, label, short_name, templates
 from neurons.views.rules import VIEWS
+from neurons.views.standouts import are_notable, standout_text
 from protocol.network.metagraph import Snapshot, build_metagraph
 
 SHADES = 5  # of the synergy matrix
@@ -73,6 +73,8 @@ def _render(template: str, report: Report, network: Snapshot | None, **values: A
             rule=rule,
             when=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(report.time)),
             stamp=consensus_stamp(network),
+            news=title_news(summary, names),
+            star="☆" if report.claimant else "★",
             colours=charts.colours(report),
             duels_of=lambda peer: [d for d in report.duels if peer.hotkey in (d.challenger, d.champion)],
             reasons=lambda peer: validator_reasons(summary, peer.hotkey, names, servers.get(peer.hotkey)),
@@ -115,10 +117,8 @@ def _environment() -> jinja2.Environment:
     environment.filters["number"] = lambda value, spec: "–" if value is None else format(value, spec)
     environment.filters |= {"full_name": full_name, "short_name": short_name}
     environment.globals |= {"style": Markup(_style()), "script": Markup(_script()), "policy": policy()}
-    environment.globals |= {
-        "lead": lead,
-        "verdicts": VERDICTS,
-        "lead_axis": charts.lead_axis,
-        "least_rows": LEAST_ROWS,
-    }
+    environment.globals |= {"verdicts": VERDICTS, "wait": WAIT}
+    for function in (lead, side, to_win, gap_source, standout_text, charts.gap_axis):
+        environment.globals[function.__name__] = function
+    environment.tests["standing_out"] = are_notable
     return environment

@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from neurons.config.web import DASHBOARD_PORT, DashboardSettings
 from neurons.node.registries import stored_snapshot
-from neurons.report.folder import read_report
+from neurons.report.folder import is_running, read_report
 from neurons.report.history import History
 from neurons.report.report import Report
 from neurons.views.dashboard import pages
@@ -47,15 +47,6 @@ def serve_dashboard(settings: DashboardSettings, find_folder: Callable[[], Path]
         finally:
             server.should_exit = True
             thread.join(STOP_SECONDS)
-
-
-def _is_running(validator: str, network: Snapshot | None) -> bool:
-    """Whether its heartbeat is on time. A record is renewed after a third of its life."""
-    return any(
-        (record.kind, record.hotkey) == ("validator", validator)
-        and time.time() < (record.time + record.expires) / 2
-        for record in (network.records if network else ())
-    )
 
 
 def _page(request: Request, report: Report, history: History, network: Snapshot | None) -> Response:
@@ -96,7 +87,7 @@ def _application(find_folder: Callable[[], Path], names: Collection[str]) -> Sta
         response = _page(request, report, History(folder), network)
         # By this machine's clock, as the report's time is: the browser's may be wrong.
         response.headers["X-Last-Step"] = duration(max(0, time.time() - report.time))
-        response.headers["X-Validator"] = "live" if _is_running(report.validator, network) else "offline"
+        response.headers["X-Validator"] = "live" if is_running(report.validator, network) else "offline"
         return response
 
     def download(request: Request) -> Response:

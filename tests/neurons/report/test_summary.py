@@ -33,6 +33,16 @@ async def test_the_published_summary_holds_numbers_and_no_text_of_a_challenge_or
     assert strings == {"stream", "ok", "server error", short_key(honest.key), short_key(echo.key)}
 
 
+async def test_a_published_figure_prints_as_the_reports_does(network):
+    await network.serve(Honest())
+    report, dice = Report.model_validate(await network.validator().step()), random.Random(0)
+    names = {"bpb": "loss", "bpb_ci": "interval", "gap": "gap", "gap_ci": "gap_ci"}
+    figures = [{name: 10 ** dice.uniform(-4, 1.4) for name in names} for _ in range(300)]
+    report.peers = [report.peers[0].model_copy(update=own) for own in figures]
+    for peer, own in zip(summarise(report).peers, figures, strict=True):
+        assert [f"{getattr(peer, name):.3f}" for name in names.values()] == [f"{x:.3f}" for x in own.values()]
+
+
 async def test_a_summary_of_too_many_peers_fits_and_keeps_the_champion_and_the_failing(network):
     await network.serve(Honest())
     report, dice = await network.validator().step(), random.Random(0)

@@ -45,7 +45,7 @@ def said(log, words):
 
 @pytest.mark.slow
 async def test_a_better_server_wins_on_the_champions_rows_which_no_third_peer_sees(network):
-    holder = await network.serve(Honest(0.7))
+    holder = await network.serve(Honest(0.5))
     validator = network.validator(*QUICK, "--stream.rows=64")
     await validator.steps(5)
     better, third = await network.serve(Honest()), await network.serve(Honest(0.2))

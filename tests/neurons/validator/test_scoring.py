@@ -163,7 +163,7 @@ def test_the_title_takes_five_answers_a_duel_to_win_and_three_failures_to_lose()
     assert race(board, 4, a=1.0) is None
     assert race(board, 1, a=1.0) == "a"
     assert race(board, 9, a=1.0, b=0.9985) == "a"
-    assert race(board, 8, a=1.0, c=0.997) == "a"
+    assert race(board, 5 + 1_024 // 16 - 1, a=1.0, c=0.997) == "a"
     assert race(board, 1, a=1.0, c=0.997) == "c"
     assert race(board, 2, c=None) == "c"
     assert race(board, 1, c=None) == "b"
@@ -259,7 +259,7 @@ def table(board, rule, width=80):
 
 def test_the_table_sorts_numbers_as_numbers_and_fits_80_columns():
     name = "some-organisation/a-very-long-model-name-地球-"
-    board = Scoreboard(step=1, peers={str(n): PeerAttendance(n, name + str(n), 1) for n in (10, 100, 9)})
+    board = Scoreboard(step=1, peers={f"{n:08}": PeerAttendance(n, name + str(n), 1) for n in (10, 100, 9)})
     race(board.stream, 1, **{key: int(key) for key in board.peers})
     board.next.update({key: answer(0.1) for key in board.peers}, ["nvLoss"])
     for key, peer in board.next.peers.items():
@@ -272,8 +272,8 @@ def test_the_table_sorts_numbers_as_numbers_and_fits_80_columns():
 
 
 def test_neighbours_within_their_error_are_marked():
-    board = Scoreboard(step=1, peers={key: PeerAttendance(at, key, 1) for at, key in enumerate("abc")})
-    race(board.stream, 1, a=0.9, b=0.9005, c=1.0)
+    board = Scoreboard(step=1, peers={key * 8: PeerAttendance(at, key, 1) for at, key in enumerate("abc")})
+    race(board.stream, 1, **dict(zip(board.peers, (0.9, 0.9005, 1.0), strict=True)))
     assert [line.split()[0] for line in table(board, "stream")[2:5]] == ["1", "~2", "3"]
 
 
@@ -298,8 +298,8 @@ def test_a_stream_of_new_keys_does_not_starve_the_old():
 
 
 def test_the_table_drops_empty_columns_before_it_shortens_a_name():
-    board = Scoreboard(step=1, peers={"a": PeerAttendance(0, "n" * 36, 1)})
-    race(board.stream, 1, a=0.9)
+    board = Scoreboard(step=1, peers={"longname": PeerAttendance(0, "n" * 36, 1)})
+    race(board.stream, 1, longname=0.9)
     assert "nLoss" in table(board, "stream", 120)[1]
     _, header, row, *_ = table(board, "stream")
     assert "nLoss" not in header and "n" * 36 in row and len(row) <= 80

@@ -16,6 +16,15 @@ def test_copies_and_an_equal_stranger_duel_and_do_not_take_the_title():
         assert all(run.board.title.results for run in runs)
 
 
+def test_a_model_that_is_worse_because_of_rare_rows_is_kept_out_by_the_wait(monkeypatch):
+    def wins():
+        return sum(bool(simulation.worse_on_rare_rows(Simulation(seed), 40)) for seed in range(20))
+
+    assert wins() == 0
+    monkeypatch.setattr("neurons.validator.title.SAFE_LEAD", 0)
+    assert wins() >= 5
+
+
 def test_a_slightly_better_model_takes_the_title_whatever_the_champion_does():
     for seed in range(3):
         assert simulation.better_relative(Simulation(seed))

@@ -14,7 +14,7 @@ from neurons.validator.reporting import build_report
 from neurons.validator.rules import StreamRule
 from neurons.validator.title import Replay
 from neurons.views.reasons import StreamExplainer
-from neurons.views.table import footer
+from neurons.views.table import footer, render
 from tests.simulation import HOLDER_BPB, Model, Simulation
 
 SIZES = np.full(16, 200)
@@ -88,23 +88,67 @@ def width(rows, deviation, alpha=0.01):
     return deviation * math.sqrt(rows / (rows - 1) * spread)
 
 
-def test_the_title_passes_whole_at_the_first_step_where_the_lead_less_its_width_is_over_the_margin():
-    steps = next(step for step in range(4, 999) if 0.01 - width(16 * step, 0.03) > 0.002)
-    ring = Ring(old=0.9, new=0.89).run(steps - 1)
+@pytest.mark.parametrize(
+    ("lead", "deviation", "wait"), [(0.3, 0.03, 64), (0.07, 0.03, 172), (0.01, 0.03, 1_024), (0.07, 0.4, 172)]
+)
+def test_the_title_passes_whole_once_the_lead_is_past_the_margin_and_has_held(lead, deviation, wait):
+    clear = next(step for step in range(4, 999) if lead - width(16 * step, deviation) > 0.002)
+    steps = max(clear, math.ceil(wait / 16))
+    ring = Ring(old=0.9, new=0.9 - lead).run(steps - 1, deviation=deviation)
     duel = ring["new"].duel
     assert (duel.state, duel.rows, ring["old"].champion) == ("open", 16 * (steps - 1), True)
-    assert (duel.gap, duel.gap_ci) == pytest.approx((-0.01, width(duel.rows, 0.03)))
-    figures = f"lead 0.0100±{duel.gap_ci:.4f} in {duel.rows} rows"
-    assert f"Duel: UID 1 challenges UID 0: {figures}; must clear 0.002" in footer(ring.report)
-    assert f"It is the challenger now: {figures}" in ring.reasons("new")
+    assert (duel.gap, duel.gap_ci) == pytest.approx((-lead, width(duel.rows, deviation)))
+    assert duel.rows_needed == wait
+    [line] = [line for line in footer(ring.report) if "challenges" in line]
+    assert f"UID 1 challenges UID 0: ahead by {lead:.4f}±{duel.gap_ci:.4f} in {duel.rows:,} rows" in line
+    assert (f"must hold until {wait:,} rows" in line) == (wait > duel.rows)
+    assert ("interval must be 0.002 ahead" in line) == (wait <= duel.rows)
 
-    ring.run(1)
+    ring.run(1, deviation=deviation)
     assert (ring["new"].rank, ring["new"].duel.state, ring["new"].gap) == (1, "won", None)
-    assert (ring["old"].gap, ring["old"].gap_ci) == pytest.approx((0.01, width(16 * steps, 0.03)))
+    assert (ring["old"].gap, ring["old"].gap_ci) == pytest.approx((lead, width(16 * steps, deviation)))
     values = ring["new"].value + ring["old"].value
     assert ring["new"].weight == pytest.approx(0.5 + ring["new"].value / values / 2)
     assert ring.report.claimant is None
     assert any("UID 1 took the title from UID 0" in line for line in footer(ring.report))
+
+
+def test_a_peer_that_is_ahead_of_the_champion_hears_so_and_how_its_duel_stands():
+    def check(name, words):
+        assert "It is ahead of the champion" in ring.reasons(name) and "copy" not in ring.reasons(name)
+        assert words in ring.reasons(name)
+
+    ring = Ring(owner=0.9)
+    ring.peers |= {"best": 0.8, "next": 0.82}
+    ring.run(2)
+    check("best", "once it has 5 answers, and has 2")
+    ring.run(3 + 4)
+    check("best", "its duel is under way, and it wins if its lead holds")
+    check("next", "it waits for its turn")
+    assert footer(ring.report)[1].startswith("UID 1 is ahead of the champion, UID 0, but must win a duel")
+    ring.run(1, Outcome(stream=answer(0.8).stream, stream_failure=Failure("timeout", "")))
+    check("best", f"may challenge again from step {ring.report.step + 20}")
+    assert ring.run(10)["next"].champion  # and a new champion may be challenged at once
+    assert ring.seat == "best" and "challenge again" not in ring.reasons("best")
+
+
+def test_the_table_says_why_the_title_is_not_with_the_lowest_figure():
+    assert len(footer(Ring(owner=0.9, worse=1.0).report)) == 2  # the legend and the corpus
+    ring = Ring(owner=0.9, near=0.899)
+    assert "UID 1 has the lowest figure, but is not yet told apart" in footer(ring.report)[1]
+    assert "was behind the champion" in footer(ring.run(4, answer(0.95)).report)[1]
+    del ring.peers["owner"]
+    legend, news, *_ = footer(ring.run(1).report)
+    assert legend.startswith("+ stands in") and render(ring.report, False, 80)[2].plain.startswith("+1")
+    assert news.startswith("The champion, UID 0, has stopped, so UID 1 stands in")
+
+
+def test_a_gap_is_printed_as_it_was_measured_and_says_which_rows_it_is_from():
+    ring = Ring(owner=10.501, worse=12.237)
+    assert "12.237 ±" in ring.reasons("worse") and "The gap of 1.736 is" in ring.reasons("worse")
+    ring = Ring(owner=0.9, rival=0.901).run(4, answer(2.636))
+    assert "each on its own rows" in ring.reasons("rival")
+    assert "The gap on the 64 rows that both had in a duel, 1.736, is" in ring.reasons("rival")
 
 
 def test_a_copy_loses_waits_twenty_steps_and_starts_from_nothing():

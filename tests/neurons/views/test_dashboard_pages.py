@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 import socket
 import time
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 from anyio.from_thread import start_blocking_portal
 from bittensor_core import Keypair
+from loguru import logger
 
 from neurons.commands.explain import Explain
 from neurons.commands.table import Table
@@ -21,7 +23,7 @@ from neurons.views.dashboard import server
 from protocol import Hotkey
 from tests.browser import PHONE, chromium, tab  # noqa: F401
 from tests.network import Network
-from tests.peers import UNSEEN_TEXT, Honest
+from tests.peers import UNSEEN_TEXT, Honest, Librarian
 
 # ruff: noqa: F811 - fixtures
 pytestmark = pytest.mark.slow
@@ -132,7 +134,7 @@ def test_zoom_a_hidden_line_and_selected_text_hold_when_peers_swap_ranks_or_join
     assert drawn(chart).steps == [1, 10]
 
 
-def test_a_phone_zooms_by_a_drag_or_a_pinch_and_goes_back_by_a_button(live):
+def test_a_phone_zooms_by_a_drag_or_a_pinch_and_goes_back_by_a_button_or_a_restart(live):
     live.serve("one")
     live.steps(9)
     page = live.open(**PHONE)
@@ -149,6 +151,10 @@ def test_a_phone_zooms_by_a_drag_or_a_pinch_and_goes_back_by_a_button(live):
         page.get_by_role("button", name="Show all steps").tap()
         page.locator(".unzoom").wait_for(state="hidden")
         assert drawn(chart).steps == [1, 9]
+    touch([0.5], [0.9])
+    live.start("--neuron.restart")
+    live.steps(2, page)
+    assert drawn(chart).steps == [1, 2] and not page.locator(".unzoom").is_visible()
 
 
 def test_on_a_phone_every_name_is_shown_as_written_can_be_tapped_and_is_told_apart(live):
@@ -170,7 +176,14 @@ def test_on_a_phone_every_name_is_shown_as_written_can_be_tapped_and_is_told_apa
     page.locator("h1", has_text="no name").wait_for()
 
 
-def test_live_is_said_only_while_the_validators_heartbeat_is_on_time(live, monkeypatch):
+def test_a_page_is_live_while_the_validators_heartbeat_is_on_time_and_then_plainly_stale(live, monkeypatch):
+    def table_notes():
+        handler = logger.add((notes := []).append, level="WARNING")
+        Table.parse([]).run()
+        logger.remove(handler)
+        return notes
+
+    live.serve("one")
     page, membership, hotkey = live.open(), live.network.membership, live.network.hotkey
     wait_for_pulse(page, "waiting")
     page.clock.set_system_time(time.time() + 7200)
@@ -179,21 +192,31 @@ def test_live_is_said_only_while_the_validators_heartbeat_is_on_time(live, monke
     wait_for_pulse(page, "live")
     assert page.locator("#age").inner_text().endswith(" s ago")
     with monkeypatch.context() as patch:  # as if it had been suspended; its record lasts 600 s
-        patch.setattr(server, "time", SimpleNamespace(time=lambda: time.time() + 310))
+        for module in ("neurons.views.dashboard.server", "neurons.report.folder"):
+            patch.setattr(f"{module}.time", SimpleNamespace(time=lambda: time.time() + 310))
         wait_for_pulse(page, "offline")
         assert page.locator("#age").inner_text().endswith(" min ago")
     wait_for_pulse(page, "live")
+    status, colour = page.locator(".status.ok"), "pill => getComputedStyle(pill).color"
+    green = status.evaluate(colour)
+    assert not page.locator("#stale").is_visible() and table_notes() == []
     membership.withdraw(hotkey)
     wait_for_pulse(page, "offline")
+    assert "validator is not running" in page.locator("#stale").inner_text()
+    assert status.evaluate(colour) != green and "not running" in table_notes()[0]
 
 
-def test_a_stopped_champions_line_falls_to_zero_and_a_newcomers_starts_where_it_joined(live):
+def test_a_stopped_champion_is_named_its_line_falls_to_zero_and_a_newcomers_starts_where_it_joined(live):
     champion, _ = live.serve("champion"), live.serve("other", 0.5)
     assert live.steps(6)["champion"] == champion.key
     live.network.membership.withdraw(champion.hotkey)
     live.serve("late", 0.5)
     live.steps(2)
-    lines = drawn(live.open().locator(WEIGHT)).lines
+    page = live.open()
+    assert "(champion), has stopped, so UID 1 (other) stands in" in page.locator("#news").inner_text()
+    assert page.locator("td.rank").first.inner_text() == "☆1" and "★" not in page.inner_text("main")
+    assert page.locator(f"[data-key='{champion.key}'] .interval svg").text_content().strip() == "←"
+    lines = drawn(page.locator(WEIGHT)).lines
     assert lines["champion"][5] > 0.5 and lines["champion"][6:] == [0, 0]
     assert lines["late"][:6] == [None] * 6
 
@@ -258,6 +281,21 @@ def test_a_peers_page_gives_explains_reasons_and_follows_the_consensus(live, cap
     assert page.locator("#why :is(li, .consensus)").all_text_contents() == expected
 
 
+def test_rows_that_stand_out_are_marked_and_their_file_stays_text(live, tmp_path):
+    path = tmp_path / "<img src=x>.txt"
+    path.write_text(f"{UNSEEN_TEXT[:40_000]}\n\n{UNSEEN_TEXT[40_000:]}")
+    live.start(f"--dataset.path={path}", "--stream.rows=64")
+    live.serve("honest")
+    reader = live.call(live.network.serve, Librarian([UNSEEN_TEXT[:40_000]]))
+    (count,) = (peer["standout_rows"] for peer in live.steps(1)["peers"] if peer["hotkey"] == reader.key)
+    page = live.open(**PHONE)
+    assert page.locator(".standouts").all_inner_texts() == [f"{count} rows stand out"]
+    for address in ("", f"peer/{reader.key}"):
+        page.goto(live.url + address)
+        assert re.search(rf"{count} from document 1 of .*<img src=x>\.txt", page.inner_text("main"))
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
 def test_an_unknown_peers_page_is_404_until_the_peer_is_listed(live):
     late = live.serve("late")
     page = live.open()
@@ -289,16 +327,17 @@ def test_the_page_and_explain_show_the_duels_gaps_domains_and_changed_mark(live,
     under_way, won = report["duels"][0], report["duels"][-1]
     assert (under_way["state"], won["state"]) == ("open", "won")
 
-    victory = f"lead {-won['gap']:.4f}±{won['gap_ci']:.4f} in {won['rows']} rows"
+    victory = f"ahead by {-won['gap']:.4f}±{won['gap_ci']:.4f} in {won['rows']} rows"
     first, last = page.locator("#duels li").first, page.locator("#duels li").last
     assert "copy (UID 3) challenges better (UID 2)" in first.inner_text()
     assert "better (UID 2) took the title from holder (UID 0)" in last.inner_text()
     assert victory in last.inner_text()
     for row, is_past in ((first, False), (last, True)):
-        start, margin = (float(row.locator(line).get_attribute("x1")[:-1]) for line in (".range", ".margin"))
-        assert (start > margin) == is_past
+        end, margin = (float(row.locator(line).get_attribute("x2")[:-1]) for line in (".range", ".margin"))
+        assert (end < margin) == is_past
+    assert "To win" in first.inner_text()
     gap, domains = peers["holder"]["gap"], peers["holder"]["domains"]
-    assert page.locator(f"#ranking [data-key='{holder.key}'] .gap").inner_text().startswith(f"+{gap:.3f}")
+    assert f"behind by {gap:.3f}" in page.locator(f"#ranking [data-key='{holder.key}'] .gap").inner_text()
     cells = page.locator(f"#domains [data-key='{holder.key}'] td").all_inner_texts()
     assert cells == [f"{own['bpb']:.3f} ±{own['bpb_ci']:.3f}" for own in domains.values()]
     assert page.locator("#ranking tr:has(.changed) a").all_inner_texts() == ["weak"]
@@ -318,5 +357,6 @@ def test_the_page_and_explain_show_the_duels_gaps_domains_and_changed_mark(live,
     (live.validator.folder / "report.json").unlink()  # as on the server's own machine
     assert "UID 3 (copy) challenges UID 2 (better)" in explained("holder")
     assert "UID 2 (better) took the title from UID 0 (holder)" in explained("holder")
+    assert explained("better").count(victory) == explained("copy").count(f"in {under_way['rows']} rows") == 1
     (opinion,) = json.loads(explained("weak", "--json"))["validators"]
     assert opinion["changed"] and opinion["gap"] == pytest.approx(peers["weak"]["gap"], rel=0.01)

@@ -44,6 +44,9 @@
         followGestures(plot, (range) => this.zoomTo(range));
       }
       this.shape = shape;
+      // A restart, or the thinning of old steps, can take away those that were in view.
+      const [low, high] = this.zoom ?? [];
+      if (this.zoom && (high > curves.steps.at(-1) || !curves.steps.some((step) => low <= step && step <= high))) this.zoomTo(null);
     }
 
     zoomTo(range) {

@@ -3,6 +3,10 @@
   "use strict";
   const POLL_MS = 1000;
   const TIMEOUT_MS = 5000;
+  const STALE = {
+    offline: "Out of date: the validator is not running. This is how things stood at its last step.",
+    "not connected": "Out of date: the dashboard does not answer. This is the last that it showed.",
+  };
   const kind = (node) => `${node.nodeName} ${node.dataset?.key}`;
 
   // Makes `node` like `model`. A child is matched by its data-key, or else by its order among its kind.
@@ -45,6 +49,8 @@
     const pulse = document.getElementById("pulse");
     if (pulse.textContent !== state) pulse.textContent = pulse.className = state;
     document.getElementById("age").textContent = age ? ` · last step ${age} ago` : "";
+    const [banner, warning] = [document.getElementById("stale"), STALE[state] ?? ""];
+    if (banner.textContent !== warning) Object.assign(banner, { textContent: warning, hidden: !warning });
   }
 
   async function poll() {
