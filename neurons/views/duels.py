@@ -104,7 +104,7 @@ def title_news(summary: Summary, names: Names) -> str | None:
         fate = {"gone": "has stopped", "ok": "has dropped out"}.get(status, f"is failing ({status})")
         meanwhile = f"{name(names, champion.key)} stands in" if champion else "the title is vacant"
         holder = name(names, summary.claimant)
-        return f"The champion, {holder}, {fate}, so {meanwhile} until it answers steadily."
+        return f"The champion, {holder}, {fate}, so {meanwhile} until it is back."
     if champion is None:
         return None
     holder = f"champion, {name(names, champion.key)},"

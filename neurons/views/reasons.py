@@ -196,7 +196,8 @@ class StreamExplainer(Explainer):
 
     def as_holder(self, prize: str) -> Reason:
         summary = self.summary
-        held = (self.peer.title or 0) / (sum(other.title or 0 for other in summary.peers) or 1)
+        present = (other for other in summary.peers if other.status != "gone")
+        held = (self.peer.title or 0) / (sum(other.title or 0 for other in present) or 1)
         text = f"It holds the title, and with it {prize}, until it loses a duel."
         if summary.claimant:
             text = (
@@ -219,12 +220,10 @@ class StreamExplainer(Explainer):
             return Reason("champion", f"{holder}. {needs}", 1)
         stands = prospect(self.summary, peer, self.names)
         if is_ahead(peer, champion):
-            text = f"It is ahead of the champion, but {holder} until it loses a duel"
-        elif peer.changed or champion.changed:
-            text = f"{holder} until it loses a duel"
-        else:
-            text = f"{holder}, and a copy or a model that cannot be told from it does not take that away"
-        return Reason("champion", f"{text}. As for this peer, {stands}. {needs}", RUNNER_UP)
+            return Reason("champion", f"It is ahead of the champion; {stands}. {holder}. {needs}", RUNNER_UP)
+        if not (peer.changed or champion.changed):
+            holder += ", and a copy or a model that cannot be told from it does not take that away"
+        return Reason("champion", f"{holder}. {needs} As for this peer, {stands}.", RUNNER_UP)
 
 
 LEVEL_VALUE = 0.95  # there is no interval, so a value this near the leader's counts as the same

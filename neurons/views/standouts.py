@@ -25,8 +25,8 @@ def standout_text(peer: PeerReport | PeerSummary) -> str | None:
     meaning = " It may have seen that text, or be skilled in its kind." if are_notable(peer) else ""
     return (
         f"It predicts {peer.standout_rows:,} of its last {many(peer.recent_rows, 'row')} far better than the "
-        f"others{where}.{meaning} Without them it would be at about {peer.bpb_without_standouts:.3f} bits "
-        "per byte. This changes no weight."
+        f"rest{where}.{meaning} Without them it would be at about {peer.bpb_without_standouts:.3f} bits "
+        "per byte. Its figure and its weight still count them."
     )
 
 

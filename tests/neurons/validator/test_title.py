@@ -141,6 +141,7 @@ def test_the_table_says_why_the_title_is_not_with_the_lowest_figure():
     legend, news, *_ = footer(ring.run(1).report)
     assert legend.startswith("+ stands in") and render(ring.report, False, 80)[2].plain.startswith("+1")
     assert news.startswith("The champion, UID 0, has stopped, so UID 1 stands in")
+    assert ring["near"].weight == 1 and "slowly" not in ring.reasons("near")
 
 
 def test_a_gap_is_printed_as_it_was_measured_and_says_which_rows_it_is_from():
