@@ -25,6 +25,7 @@ COMMANDS = {
     "logitnet explain": "explain:Explain",
     "logitnet query": "query:QueryCommand",
     "logitnet gateway": "gateway:Gateway",
+    "logitnet relay": "relay:RelayCommand",
     "logitnet usage": "usage:Usage",
     "logitnet wallet new": "wallet:New",
     "logitnet wallet show": "wallet:Show",
@@ -42,6 +43,7 @@ SERVING = {
     "logitnet localnet",
     "logitnet dashboard",
     "logitnet gateway",
+    "logitnet relay",
     "logitnet registry serve",
 }
 

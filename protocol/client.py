@@ -188,7 +188,7 @@ def generate(
 ) -> "Continuation":
     """The text that follows `prompt`, piece by piece, from the mix of the `peers` best servers.
 
-    `servers` are endpoints or "host:port"s, with weights or as equals. Left out, they are this
+    `servers` are endpoints or "[hotkey@]host:port"s, with weights or as equals. Left out, they are this
     machine's, weighted by incentive. A `temperature` of 0 is greedy. The text is untrusted.
     Raises QueryError once every server has failed.
     """
@@ -198,7 +198,7 @@ def generate(
         weights = _local_servers()
     else:
         given = servers if isinstance(servers, Mapping) else dict.fromkeys(servers, 1.0)
-        weights = {Endpoint(key) if isinstance(key, str) else key: float(given[key]) for key in given}
+        weights = {Endpoint.parse(key) if isinstance(key, str) else key: float(given[key]) for key in given}
     if peers < 1 or not all(0 <= number < math.inf for number in (temperature, *weights.values())):
         raise ValueError("peers must be at least 1, and temperature and weights finite and not negative")
     pool = ServerPool(dendrite or Dendrite(), weights, peers)

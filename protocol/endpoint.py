@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass
+from typing import Self
 
 from protocol.errors import FailureKind, QueryError
 
@@ -12,6 +13,12 @@ class Endpoint:
     address: str  # "127.0.0.1:8091" or "[::1]:8091"
     hotkey: str | None = None  # None accepts whoever answers
     certificate: bytes = b""  # PEM; if empty, TLS trusts the one that the server's hotkey signs for
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From HOST:PORT or HOTKEY@HOST:PORT. It is checked when it is dialled."""
+        hotkey, _, address = text.rpartition("@")
+        return cls(address, hotkey or None)
 
 
 def join_address(host: str, port: int) -> str:

@@ -56,7 +56,9 @@ class CoreServer(Command):
         bind_port(listening_socket, self.axon).close()  # a taken port is named before the model loads
         with contextlib.ExitStack() as stack:
             hotkey = stack.enter_context(claim_hotkey(self.wallet, key_name(name)))
-            membership = stack.enter_context(join(self.registry, self.network, host=self.axon.ip))
+            membership = stack.enter_context(
+                join(self.registry, self.network, host=self.axon.ip, relayed=bool(self.axon.relay))
+            )
             folder, quota = (
                 home() / "servers" / hotkey.address,
                 self.neuron.quota(chartered=membership.chartered),

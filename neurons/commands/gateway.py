@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from neurons.config import validator
-from neurons.config.caller import Address, CallerWallet
+from neurons.config.caller import CallerWallet, ServerAddress
 from neurons.config.common import Logging
 from neurons.config.network import NetworkSettings, RegistrySettings
 from neurons.config.web import GATEWAY_PORT, GatewaySettings
@@ -19,8 +19,8 @@ class Gateway(Command):
     """Serve the network's models through the OpenAI API."""
 
     gateway: GatewaySettings
-    address: list[Address] = Field(default_factory=list)
-    """Use these servers, each HOST:PORT, in place of the registry's. The first is `best`."""
+    address: list[ServerAddress] = Field(default_factory=list)
+    """Use these servers, each [HOTKEY@]HOST:PORT, in place of the registry's. The first is `best`."""
     dendrite: validator.DendriteSettings
     wallet: CallerWallet
     registry: RegistrySettings

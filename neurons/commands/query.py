@@ -11,7 +11,7 @@ from loguru import logger
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from neurons.config import validator
-from neurons.config.caller import Address, CallerWallet
+from neurons.config.caller import CallerWallet, ServerAddress
 from neurons.config.common import JsonFlag, Logging
 from neurons.config.network import NetworkSettings, RegistrySettings
 from neurons.node.membership import visit
@@ -42,8 +42,8 @@ class QueryCommand(Command):
     """0 takes the likeliest token each time; 1 samples from the prediction as it is."""
     seed: NonNegativeInt | None = None
     """Makes sampling repeatable."""
-    address: list[Address] = Field(default_factory=list)
-    """Ask these servers, each HOST:PORT, in this order and as equals, in place of the registry's."""
+    address: list[ServerAddress] = Field(default_factory=list)
+    """Ask these servers, each [HOTKEY@]HOST:PORT, in this order and as equals, in place of the registry's."""
     as_json: JsonFlag = False
     """Print JSON at the end, with the text exactly as it came."""
     dendrite: validator.DendriteSettings
@@ -59,7 +59,7 @@ class QueryCommand(Command):
         with visit(self.registry, self.network) as membership:
             known = [s for s in membership.metagraph().servers if membership.may_dial(s.endpoint.address)]
         if self.address:
-            servers = dict.fromkeys(map(Endpoint, self.address), 1.0)
+            servers = dict.fromkeys(map(Endpoint.parse, self.address), 1.0)
         elif not (servers := {server.endpoint: server.incentive for server in known}):
             raise InputError(
                 "no server is registered. Start one with core_server gpt2, "

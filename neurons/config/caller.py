@@ -20,16 +20,16 @@ def _address(text: str) -> str:
 
 def parse_server(text: str) -> Endpoint:
     """From HOST:PORT or HOTKEY@HOST:PORT."""
-    hotkey, pinned, address = text.rpartition("@")
-    if pinned and not is_address(hotkey):
+    endpoint = Endpoint.parse(text)
+    if "@" in text and not is_address(endpoint.hotkey or ""):
         raise InputError(
             f"{text}: what stands before the @ is not a hotkey. Copy it from the server's ready line."
         )
     try:
-        split_address(address)
+        split_address(endpoint.address)
     except QueryError as error:
         raise InputError(f"{error.detail}. A server is written as 203.0.113.7:8091.") from None
-    return Endpoint(address, hotkey or None)
+    return endpoint
 
 
 def require_pinned(endpoint: Endpoint, answering: str) -> None:
@@ -41,6 +41,13 @@ def require_pinned(endpoint: Endpoint, answering: str) -> None:
         )
 
 
+def _server(text: str) -> str:
+    hotkey, pinned, address = text.rpartition("@")
+    if pinned and not is_address(hotkey):
+        raise ValueError("what stands before the @ must be a hotkey")
+    return hotkey + pinned + _address(address)
+
+
 def _hotkey(text: str) -> str:
     if not is_address(text):
         raise ValueError("must be a hotkey, as `logitnet wallet show` prints it")
@@ -48,6 +55,7 @@ def _hotkey(text: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_address)]
+ServerAddress = Annotated[str, AfterValidator(_server)]
 HotkeyAddress = Annotated[str, AfterValidator(_hotkey)]
 
 

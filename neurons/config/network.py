@@ -26,7 +26,8 @@ class RegistrySettings(Section):
     port: Port | None = None
     """The port of this DHT peer, for others to join through. Left out, the first free from 8190."""
     ip: IpAddress | None = None
-    """The address that this DHT peer listens on. Left out, loopback while all else is on loopback."""
+    """The address that this DHT peer listens on. Left out, loopback while all else is on loopback,
+    and none under --axon.relay."""
     external_ip: IpAddress | None = None
     """The address that other DHT peers should dial, where a router forwards the port."""
     lifetime: Annotated[float, Field(ge=1, le=MAX_LIFETIME)] = 60

@@ -1,11 +1,12 @@
-"""The server's own sections."""
+"""The sections of a server, and of its relay."""
 
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from neurons.config.caller import HotkeyAddress
+from neurons.config.caller import Address, HotkeyAddress
 from neurons.config.common import Compute, IpAddress, Port
+from protocol.endpoint import is_loopback
 from protocol.synapse import OFFERS, Offer
 from utils.settings import Section
 
@@ -58,6 +59,8 @@ class ServerNeuron(Compute):
 class AxonSettings(Section):
     ip: IpAddress = "127.0.0.1"
     """The address to listen on. Beyond loopback, traffic uses TLS."""
+    relay: Address | None = None
+    """Open no port, and take callers through the `logitnet relay` at this HOST:PORT."""
     tls: bool = False
     """Use TLS on loopback too, as behind a tunnel."""
     port: Port | None = None
@@ -74,3 +77,23 @@ class AxonSettings(Section):
     """Open calls to generate text. One caller may hold half. 0 switches generation off."""
     stream_idle_seconds: PositiveFloat = 20
     """Close a stream whose caller has been silent for this long."""
+
+    @model_validator(mode="after")
+    def _relayed_or_listening(self) -> Self:
+        if self.relay and not is_loopback(self.ip):
+            raise ValueError("--axon.relay opens no port, and --axon.ip opens one. Give one")
+        return self
+
+    @property
+    def private(self) -> bool:
+        """Whether only this machine can reach the server. A relay's callers arrive on loopback too."""
+        return not self.relay and is_loopback(self.ip) and is_loopback(self.external_ip or self.ip)
+
+
+class RelaySettings(Section):
+    ip: IpAddress = "127.0.0.1"
+    """The address to listen on; 0.0.0.0 for other machines."""
+    port: Port = 8490
+    """The one port, for both servers and their callers."""
+    allow: list[HotkeyAddress] = Field(default_factory=list)
+    """The hotkeys of the servers that it relays."""

@@ -44,7 +44,8 @@ class Listing:
 class Directory:
     def __init__(self, membership: Membership, dendrite: Dendrite, addresses: Sequence[str] = ()) -> None:
         self._membership, self._dendrite = membership, dendrite
-        self._listed = [Listing(address, Endpoint(address)) for address in dict.fromkeys(addresses)]
+        endpoints = map(Endpoint.parse, dict.fromkeys(addresses))
+        self._listed = [Listing(each.address, each, hotkey=each.hotkey) for each in endpoints]
         self._servers: list[Listing] = []
         self._read_at = float("-inf")
         self._reading = asyncio.Lock()

@@ -58,11 +58,12 @@ class Membership:
         news = self._announce(hotkey, kind="server", model=model, address=address, certificate=certificate)
         if news and not self.may_dial(address):
             logger.warning(
-                f"No validator of this network may dial {address}. "
-                "Listen with --axon.ip 0.0.0.0, and give a router's public address to --axon.external_ip."
+                f"No validator of this network may dial {address}. Give a public address: a relay's to "
+                "--axon.relay, or with --axon.ip 0.0.0.0 a router's to --axon.external_ip."
             )
         elif news and self._spans_machines and is_loopback(split_address(address)[0]):
-            logger.warning(f"Validators on other machines cannot reach {address}. Add --axon.ip 0.0.0.0")
+            advice = "Add --axon.ip 0.0.0.0, or --axon.relay with an address that they reach"
+            logger.warning(f"Validators on other machines cannot reach {address}. {advice}")
 
     def announce_validator(self, hotkey: Hotkey) -> None:
         if self._announce(hotkey, kind="validator") and not self.metagraph().stake(hotkey.address):
@@ -167,11 +168,15 @@ class Membership:
 
 @contextlib.contextmanager
 def join(
-    registry: config.RegistrySettings, network: config.NetworkSettings, *, host: str | None = None
+    registry: config.RegistrySettings,
+    network: config.NetworkSettings,
+    *,
+    host: str | None = None,
+    relayed: bool = False,
 ) -> Iterator[Membership]:
     """`host` is the address that the neuron's axon listens on, if it has one."""
     charter = Charter.load(network.charter) if network.charter else None
-    with open_registry(registry, charter, host=host) as opened:
+    with open_registry(registry, charter, host=host, relayed=relayed) as opened:
         spans = registry.uses_dht and not is_loopback(peer_ip(registry, host))
         yield Membership(opened, registry.lifetime, network.charter, spans_machines=spans)
 

@@ -33,6 +33,7 @@ def open_registry(
     *,
     host: str | None = None,
     visitor: bool = False,
+    relayed: bool = False,
 ) -> Iterator[Registry]:
     """The registry that the settings name, holding `charter` or a newer version of it."""
     if not (settings.url if visitor else settings.uses_dht):
@@ -52,11 +53,14 @@ def open_registry(
             "Get it from the network's founder, or make one with `logitnet network create FILE`."
         )
     with (
-        peer_settings(settings, charter, host=host, visitor=visitor) as peer,
+        peer_settings(settings, charter, host=host, visitor=visitor, relayed=relayed) as peer,
         DhtRegistry(charter, peer) as dht,
     ):
         if not visitor:
-            logger.info(f"In the network {charter.name}; others can join with {url_flag(dht.peer.urls)}")
+            door = (
+                f"; others can join with {url_flag(dht.peer.urls)}" if peer.listen else ", with no open port"
+            )
+            logger.info(f"In the network {charter.name}{door}")
         yield dht
 
 
@@ -67,16 +71,17 @@ def peer_settings(
     *,
     host: str | None = None,
     visitor: bool = False,
+    relayed: bool = False,
 ) -> Iterator[PeerSettings]:
-    """Holds the peer's port for as long as the context lasts."""
+    """Holds the peer's port for as long as the context lasts. A relayed server's has none, unless asked."""
     root = home().absolute() / "registry"
     folder = root / charter.network if charter else root
     peer = PeerSettings(
-        settings.url, str(folder / "peers.json"), min(settings.lifetime / 6, MAX_SYNC_SECONDS)
+        settings.url, str(folder / "peers.json"), min(settings.lifetime / 6, MAX_SYNC_SECONDS), visitor
     )
     if charter:
         peer = replace(peer, network=charter.network, mirror=str(mirror_path(charter.network)))
-    if visitor:
+    if visitor or (relayed and settings.url and not settings.ip and not settings.external_ip):
         yield peer
         return
     ip = peer_ip(settings, host)

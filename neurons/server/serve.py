@@ -1,6 +1,7 @@
 """A server's life: listen, announce an address that reaches it, answer until stopped, and withdraw."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Callable
 from ipaddress import ip_address
@@ -12,13 +13,13 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from neurons.config import server as config
 from neurons.node.membership import Heartbeat
-from protocol.endpoint import Endpoint, is_loopback, join_address
+from protocol.endpoint import Endpoint, join_address, split_address
 from protocol.errors import QueryError
 from protocol.rpc.account import Account
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.axon import Axon
 from protocol.rpc.dendrite import Dendrite
-from protocol.rpc.transport import Credentials
+from protocol.rpc.transport import SERVER_NAME, Credentials
 from utils.log import many, printable
 from utils.metrics import QueryMetrics
 from utils.ports import bind_free
@@ -38,9 +39,9 @@ async def serve(
     settings: config.AxonSettings,
     registry: CollectorRegistry,
 ) -> None:
-    hotkey, membership, private = heartbeat.hotkey, heartbeat.membership, is_private(settings)
+    hotkey, membership = heartbeat.hotkey, heartbeat.membership
     policy = Policy(
-        open=private or neuron.open,
+        open=settings.private or neuron.open,
         allow=frozenset(neuron.allow),
         offers=neuron.offers(chartered=membership.chartered),
         least_stake=neuron.blacklist.stake,
@@ -59,17 +60,30 @@ async def serve(
     )
     metrics.generation_cache.set_function(lambda: service.generator.cached_bytes)
     generator = service.generator if settings.max_generations else None
-    credentials = Credentials.generate() if settings.tls or not private else None
+    name = hotkey.address if settings.relay else SERVER_NAME
+    credentials = Credentials.generate(name) if settings.tls or not settings.private else None
     observe = metrics.queries.observe
     axon = Axon(service, hotkey, membership.id, admission, credentials, observe, generator, account)
     port = bind_port(axon.bind, settings)
     await axon.start()
+    line, tunnel, host = contextlib.AsyncExitStack(), None, own_ip(settings)
     try:
-        address = join_address(announced_ip(settings), settings.external_port or port)
-        async with heartbeat.announced(
-            lambda: membership.announce_server(hotkey, service.model, address, axon.certificate)
-        ):
-            terms = (", TLS" if credentials else "") + _answered(policy) + f", offers {' '.join(axon.offers)}"
+        if settings.relay:
+            from protocol.rpc.tunnel import Tunnel
+
+            tunnel = Tunnel(settings.relay, hotkey, join_address(settings.ip, port))
+            await line.enter_async_context(tunnel.kept_open())
+            host, port = split_address(settings.relay)
+        host, port = settings.external_ip or host, settings.external_port or port
+        address = join_address(host, port)
+
+        def announce() -> None:
+            ip = tunnel.ip if tunnel and not settings.external_ip else host  # a record holds no name
+            membership.announce_server(hotkey, service.model, join_address(ip, port), axon.certificate)
+
+        async with heartbeat.announced(announce):
+            terms = ", through a relay" * bool(tunnel) + ", TLS" * bool(credentials) + _answered(policy)
+            terms += f", offers {' '.join(axon.offers)}"
             terms += "" if account.quota is None else f", quota {account.quota:,} bytes"
             logger.info(
                 f"Server ready: model {service.model}, hotkey {hotkey.address}, "
@@ -79,6 +93,7 @@ async def serve(
             await asyncio.Event().wait()
     finally:
         await axon.stop(GRACE_SECONDS)
+        await line.aclose()
         logger.info("Server stopped")
 
 
@@ -97,11 +112,11 @@ def bind_port(bind: Callable[[str, int], T], settings: config.AxonSettings) -> T
     return bind_free(bind, settings.ip, settings.port, config.FIRST_PORT, "axon")
 
 
-def announced_ip(settings: config.AxonSettings) -> str:
+def own_ip(settings: config.AxonSettings) -> str:
     """With a wildcard address, this machine's own: a public one if it has one."""
     listening = ip_address(settings.ip)
-    if settings.external_ip or not listening.is_unspecified:
-        return settings.external_ip or settings.ip
+    if not listening.is_unspecified:
+        return settings.ip
     families = (socket.AF_INET,) if listening.version == 4 else (socket.AF_INET, socket.AF_INET6)
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     own = [
@@ -114,11 +129,6 @@ def announced_ip(settings: config.AxonSettings) -> str:
     return str(max(usable, key=lambda ip: (ip.is_global, not ip.is_loopback)))
 
 
-def is_private(settings: config.AxonSettings) -> bool:
-    """Whether only this machine can reach the server."""
-    return is_loopback(settings.ip) and is_loopback(settings.external_ip or settings.ip)
-
-
 async def check_reachable(endpoint: Endpoint) -> None:
     try:
         async with Dendrite(timeout=SELF_CHECK_SECONDS).connect(endpoint):
@@ -127,7 +137,8 @@ async def check_reachable(endpoint: Endpoint) -> None:
         logger.warning(
             f"The announced address {endpoint.address} does not reach this server from here ({error}). "
             "Check --axon.external_ip, --axon.external_port and the firewall. Some routers cannot loop "
-            f"back; to be sure, run on another machine: logitnet check --address {endpoint.address}"
+            "back; to be sure, run on another machine: "
+            f"logitnet check --address {endpoint.hotkey}@{endpoint.address}"
         )
 
 

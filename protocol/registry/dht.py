@@ -35,7 +35,8 @@ class PeerSettings:
     urls: list[str]  # peers to join through
     contacts: str  # the file of peers met before
     sync_seconds: float
-    listen: str = ""  # a multiaddress; empty for a visitor, which serves nobody
+    visitor: bool = False  # a command that reads or publishes, and leaves
+    listen: str = ""  # a multiaddress; empty for a peer that only dials out, and serves nobody
     announce: str = ""
     identity: str = ""  # the file of the key that its address names
     network: str = ""  # both empty for a bootstrap peer that has no charter
@@ -75,7 +76,7 @@ class PeerProcess:
         with self._lock, contextlib.suppress(OSError, ValueError):  # a restarted peer reads the mirror
             assert self._child.stdin
             self._child.stdin.write(f"{slot}\n".encode())
-        if not self._settings.listen and not self._next_event(PUBLISH_SECONDS):
+        if self._settings.visitor and not self._next_event(PUBLISH_SECONDS):
             raise RegistryError("no DHT peer answered, so nothing was published.")
 
     def close(self, patience: float = STOP_SECONDS) -> None:
@@ -117,7 +118,7 @@ class PeerProcess:
             reason = self._relay()
             self._kill_group()  # the daemon, if the peer was killed
             self._child.wait()
-            if not self._joined or not self._settings.listen:
+            if not self._joined or self._settings.visitor:
                 self._events.put(("failed", f"this machine's DHT peer stopped: {reason}"))
                 return
             if not self._closing.is_set():
@@ -150,7 +151,7 @@ class PeerProcess:
                 event, value = told
                 if event in ("info", "warning"):
                     logger.log(event.upper(), value)
-                elif not self._joined or not self._settings.listen:  # someone waits for it
+                elif not self._joined or self._settings.visitor:  # someone waits for it
                     self._events.put((event, value))
                 self._joined |= event == "joined"
                 last = value if event in ("bad input", "failed") else last

@@ -41,14 +41,14 @@ class DhtNode:
 
     @classmethod
     async def start(cls, store: RecordStore, **listening: Any) -> Self:
-        """`listening` goes to hivemind's P2P; with `no_listen` the peer only visits, and stores nothing."""
-        visitor = listening.get("no_listen", False)
+        """`listening` goes to hivemind's P2P; with `no_listen` the peer only dials, and serves nobody."""
+        client = listening.get("no_listen", False)
         p2p = await P2P.create(
             auto_nat=False,
             nat_port_map=False,
             use_relay=False,
             check_if_identity_free=False,
-            dht_mode="client" if visitor else "server",
+            dht_mode="client" if client else "server",
             startup_timeout=60,
             **listening,
         )
@@ -59,7 +59,7 @@ class DhtNode:
             wait_timeout=TIMEOUT_SECONDS,
             blacklist_time=30,
             backoff_rate=1,
-            client_mode=visitor,
+            client_mode=client,
             record_validator=SignedOnly(store),
         )
         dht.protocol.storage, dht.protocol.cache = store, RecordStore(None, capacity=0)

@@ -96,7 +96,7 @@ class DhtPeer:
             if abs(offset) > CLOCK_LIMIT_SECONDS:
                 raise RegistryError(f"this machine's {advice}")
             tell("warning", f"This machine's {advice}")
-        elif not self.settings.listen or (self._dials and not self._contacts):
+        elif self.settings.visitor or (self._dials and not self._contacts):
             raise RegistryError(
                 f"no DHT peer answered at {' or '.join(self.settings.urls)}. "
                 "Check --registry.url, and that the peer is running and its port is open."

@@ -34,11 +34,11 @@ from protocol.rpc.transport import (
     KIND,
     MAX_DETAIL_CHARS,
     OPTIONS,
-    SERVER_NAME,
     SERVICE,
     WIRE,
     fetch_certificate,
     other_wire,
+    server_name,
 )
 from protocol.synapse import (
     MAX_REPLY_BYTES,
@@ -91,7 +91,7 @@ class Dendrite:
         self, server: Endpoint | str, *, max_reply_bytes: int = MAX_REPLY_BYTES
     ) -> AsyncIterator["Connection"]:
         """A connection whose server has signed a fresh nonce, so that no text goes to an impostor."""
-        endpoint = Endpoint(server) if isinstance(server, str) else server
+        endpoint = Endpoint.parse(server) if isinstance(server, str) else server
         host, port = split_address(endpoint.address)
         async with contextlib.AsyncExitStack() as stack:
 
@@ -101,7 +101,9 @@ class Dendrite:
 
             async with _failures(self.timeout):
                 if endpoint.certificate or not is_loopback(host):
-                    connection = await greet(endpoint.certificate or await fetch_certificate(host, port))
+                    connection = await greet(
+                        endpoint.certificate or await fetch_certificate(host, port, endpoint.hotkey)
+                    )
                 else:
                     try:
                         connection = await greet(b"")
@@ -109,7 +111,7 @@ class Dendrite:
                         if error.code() != grpc.StatusCode.UNAVAILABLE:
                             raise
                         # A server that listens on every address speaks TLS on loopback too.
-                        connection = await greet(await fetch_certificate(host, port))
+                        connection = await greet(await fetch_certificate(host, port, endpoint.hotkey))
             yield connection
 
     async def _greet(
@@ -363,7 +365,7 @@ def _channel(endpoint: Endpoint, certificate: bytes, max_reply_bytes: int) -> gr
     target = f"dns:///{endpoint.address}"  # an address is never read as another of gRPC's schemes
     if not certificate:
         return grpc.aio.insecure_channel(target, options)
-    options.append(("grpc.ssl_target_name_override", SERVER_NAME))
+    options.append(("grpc.ssl_target_name_override", server_name(certificate)))
     return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(certificate), options)
 
 
@@ -395,6 +397,8 @@ async def _failures(seconds: float | None) -> AsyncIterator[None]:
         raise QueryError(FailureKind.UNREACHABLE, error.strerror or "the connection was closed") from None
     except grpc.aio.AioRpcError as error:
         detail = (error.details() or error.code().name)[:MAX_DETAIL_CHARS]
+        if detail == "Internal error from Core":  # all that gRPC says of a write to a connection that dropped
+            raise QueryError(FailureKind.UNREACHABLE, "the connection was closed") from None
         too_large = "larger than max" in detail
         raise QueryError(
             REPLY if too_large else KIND.get(error.code(), FailureKind.SERVER_ERROR), detail

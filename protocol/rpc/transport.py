@@ -4,6 +4,7 @@ Certificates are self-made. A hotkey's signature vouches for one, so no authorit
 """
 
 import asyncio
+import contextlib
 import datetime
 import ssl
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from protocol.errors import FailureKind, QueryError
+from protocol.identity import is_address
 
 SERVICE = "logitnet.v1.Axon"
 WIRE = 3  # raise it when a message or its meaning changes; only neurons of one version talk
@@ -56,7 +58,7 @@ def other_wire(*, server: int, caller: int) -> QueryError:
     return QueryError(FailureKind.VERSION, detail)
 
 
-SERVER_NAME = "logitnet"  # every certificate has this name; callers trust exactly one certificate
+SERVER_NAME = "logitnet"  # a certificate's name; that of a relayed server is its hotkey
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,15 @@ class Credentials:
     key: bytes = field(repr=False)  # PEM; made at every start and never stored
 
     @classmethod
-    def generate(cls) -> Self:
+    def generate(cls, server_name: str = SERVER_NAME) -> Self:
         key = ec.generate_private_key(ec.SECP256R1())
-        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, SERVER_NAME)])
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, server_name)])
         certificate = (
             x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
             # The record that carries it expires; dates here would only turn a wrong clock into a riddle.
             .not_valid_before(datetime.datetime(2000, 1, 1))
             .not_valid_after(datetime.datetime(9999, 12, 31))
-            .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(server_name)]), critical=False)
             .sign(key, hashes.SHA256())
         )
         pem = serialization.Encoding.PEM
@@ -83,13 +85,29 @@ class Credentials:
         )
 
 
-async def fetch_certificate(host: str, port: int) -> bytes:
+def server_name(certificate: bytes) -> str:
+    """The name to give in TLS to the holder of a certificate. A relay finds its server by that."""
+    with contextlib.suppress(ValueError, TypeError, x509.InvalidVersion):
+        name = x509.load_pem_x509_certificate(certificate).subject.rfc4514_string().removeprefix("CN=")
+        if is_address(name):
+            return name
+    return SERVER_NAME
+
+
+async def fetch_certificate(host: str, port: int, hotkey: str | None) -> bytes:
     """The certificate that a server shows. It proves nothing until its signed greeting repeats it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
-    _, writer = await asyncio.open_connection(host, port, ssl=context, server_hostname=SERVER_NAME)
+    try:
+        name = hotkey if hotkey and is_address(hotkey) else SERVER_NAME
+        _, writer = await asyncio.open_connection(host, port, ssl=context, server_hostname=name)
+    except ssl.SSLError as error:
+        if "UNRECOGNIZED_NAME" not in str(error):
+            raise
+        cause = "and this server is not connected to it" if hotkey else "so write HOTKEY@HOST:PORT"
+        raise QueryError(FailureKind.UNREACHABLE, f"a relay answers there, {cause}") from None
     try:
         shown = writer.get_extra_info("ssl_object").getpeercert(binary_form=True)
     finally:

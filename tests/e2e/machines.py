@@ -20,6 +20,17 @@ with open(sys.argv[1], "wb", buffering=0) as file:
         if direction != socket.PACKET_OUTGOING:
             file.write(frame)
 """
+FIREWALL = """
+table inet firewall {
+    chain input {
+        type filter hook input priority 0; policy drop; iif lo accept; ct state established accept;
+    }
+    chain forward {
+        type filter hook forward priority 0; policy drop; iifname inside accept; ct state established accept;
+    }
+    chain nat { type nat hook postrouting priority 100; iifname inside masquerade; }
+}
+"""
 AS_ROOT = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
 
 
@@ -28,6 +39,13 @@ def has_namespaces():
         return False
     probe = ["unshare", *AS_ROOT, "--net", "sh", "-c", "ip link add type bridge && ip link add type veth"]
     return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+def has_nat():
+    if not has_namespaces() or not shutil.which("nft"):
+        return False
+    probe = ["unshare", *AS_ROOT, "--net", "nft", "--file", "-"]
+    return subprocess.run(probe, input=FIREWALL.encode(), capture_output=True).returncode == 0
 
 
 class Namespaces:
@@ -54,6 +72,20 @@ class Namespaces:
         self._ip("switch", *(f"link set to-{name} master island" for name in processes))
         yield
         self._ip("switch", *(f"link set to-{name} master main" for name in processes))
+
+    def hide(self, name, router):
+        """Move a machine behind another's NAT. Both then drop every inbound connection."""
+        self._ip(
+            router,
+            f"link add inside up type veth peer name eth1 netns {self._pids[name]}",
+            "address add 192.168.7.1/24 dev inside",
+        )
+        home = "address add 192.168.7.2/24 dev eth1", "link set eth1 up", "route add default via 192.168.7.1"
+        self._ip(name, "link delete eth0", *home)
+        self.ips[name] = "192.168.7.2"
+        script = "echo 1 >/proc/sys/net/ipv4/ip_forward && nft --file -"
+        for machine in (name, router):
+            subprocess.run([*self.prefix(machine), "sh", "-c", script], input=FIREWALL.encode(), check=True)
 
     def capture(self, name, path):
         """Write to `path` every frame that arrives at a machine, or at "switch"."""
