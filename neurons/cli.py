@@ -9,7 +9,7 @@ from importlib.metadata import version
 from protocol.errors import InputError
 from utils import log
 from utils.lifecycle import exit_code
-from utils.settings import Command, suggestion
+from utils.settings import Command, leaves, suggestion
 
 # What is typed, and its class in neurons.commands.
 COMMANDS = {
@@ -63,7 +63,8 @@ def main(words: Sequence[str]) -> int:
 
 
 def _run(name: str, argv: Sequence[str]) -> int | None:
-    command = command_class(name).parse(argv, name)
+    others = (key for other in COMMANDS for key, _ in leaves(command_class(other)))
+    command = command_class(name).parse(argv, name, others)
     logging = getattr(command, "logging", None)
     log.configure(debug=bool(logging and logging.debug), as_json=bool(logging and logging.as_json))
     return command.run()

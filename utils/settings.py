@@ -63,19 +63,22 @@ class Command(Section):
         raise NotImplementedError
 
     @classmethod
-    def parse(cls, argv: Sequence[str], prog: str = "logitnet") -> Self:
-        return cls.of(_read_flags(cls, dict(leaves(cls)), argv, prog))
+    def parse(cls, argv: Sequence[str], prog: str = "logitnet", others: Iterable[str] = ()) -> Self:
+        return cls.of(_read_flags(cls, dict(leaves(cls)), argv, prog), others)
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> Self:
-        """From values by their dotted names, which stand where flags would."""
+    def of(cls, values: Mapping[str, Any], others: Iterable[str] = ()) -> Self:
+        """From values by their dotted names, which stand where flags would.
+
+        `others` are the settings of other commands, which a file may hold too. They are read only for a file.
+        """
         fields, flags = dict(leaves(cls)), dict(values)
         for key in flags.keys() - {*fields, "config"}:
             raise InputError(f"unknown setting {key}.{suggestion(key, fields)}")
         config = flags.pop("config", None) or os.environ.get("LOGITNET_CONFIG")
-        from_file = _read_yaml(user_path(config), fields) if config else {}
+        from_file = _read_yaml(user_path(config), [*fields, *others]) if config else {}
         given = _read_environment(fields) | flags
-        places = {key: where for key, (_, where) in from_file.items() if key not in given}
+        places = {key: where for key, (_, where) in from_file.items() if key in fields.keys() - given}
         given |= {key: from_file[key][0] for key in places}
         nested: dict[str, Any] = {}
         for key, field in fields.items():
@@ -287,7 +290,7 @@ def _read_environment(fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     return {key: os.environ[name] for name, key in names.items() if os.environ.get(name)}
 
 
-def _read_yaml(path: Path, fields: Mapping[str, FieldInfo]) -> dict[str, tuple[Any, str]]:
+def _read_yaml(path: Path, fields: Sequence[str]) -> dict[str, tuple[Any, str]]:
     """Each setting's value, and its file and line.
 
     Every value stays text, as a flag's would: YAML 1.1 reads `007` as 7 and `no` as false.
@@ -306,11 +309,11 @@ def _read_yaml(path: Path, fields: Mapping[str, FieldInfo]) -> dict[str, tuple[A
             where = f"{path}, line {name.start_mark.line + 1}"
             key = f"{prefix}{name.value if isinstance(name, yaml.ScalarNode) else '?'}".strip().lower()
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-            if any(known.startswith(f"{key}.") for known in fields):
-                if isinstance(node, yaml.MappingNode):
-                    branches.append((f"{key}.", node))
-                elif not _is_unset(node):
-                    example = next(known for known in fields if known.startswith(f"{key}."))
+            example = next((known for known in fields if known.startswith(f"{key}.")), None)
+            if example and isinstance(node, yaml.MappingNode):
+                branches.append((f"{key}.", node))
+            elif example and key not in fields:
+                if not _is_unset(node):
                     raise InputError(f"{where}: {key} is a section. Give its settings, such as {example}.")
             elif key not in fields:
                 inner = node.value[0][0] if isinstance(node, yaml.MappingNode) and node.value else None

@@ -5,7 +5,7 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -37,12 +37,12 @@ class Table(Command):
     """Write the peers to this file, as a sheet. With no file, print it."""
 
     @classmethod
-    def parse(cls, argv: Sequence[str], prog: str = "logitnet") -> Self:
+    def parse(cls, argv: Sequence[str], prog: str = "logitnet", others: Iterable[str] = ()) -> Self:
         words = [
             f"{word}={STDOUT}" if word in ("--html", "--csv") and following.startswith("--") else word
             for word, following in zip(argv, [*argv[1:], "--"], strict=False)
         ]
-        return super().parse(words, prog)
+        return super().parse(words, prog, others)
 
     def run(self) -> None:
         if self.as_json + [self.html, self.csv].count(STDOUT) > 1:

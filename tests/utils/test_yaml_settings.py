@@ -1,5 +1,8 @@
 import pytest
 
+from neurons import cli
+from neurons.commands.check import Check
+from neurons.commands.table import Table
 from neurons.config.dataset import ValidatorDataset
 from protocol.errors import InputError
 from utils.settings import Command
@@ -80,3 +83,21 @@ def test_a_choice_is_taken_in_any_case(parse):
 def test_a_bad_flag_is_not_blamed_on_the_file(parse):
     with pytest.raises(InputError, match=r"^--dataset\.batch_size 'x'"):
         parse(CLEAN, "--dataset.batch_size", "x")
+
+
+def test_a_file_for_the_neurons_serves_other_commands_and_a_typo_is_still_refused(
+    tmp_path, monkeypatch, capsys
+):
+    ran, file = [], tmp_path / "lab.yaml"
+    monkeypatch.setattr(Check, "run", lambda command: ran.append(command))
+    monkeypatch.setattr(Table, "run", lambda command: ran.append(command))
+    monkeypatch.setattr("utils.log.configure", lambda **_: None)
+    file.write_text(
+        "network.charter: lab.json\nregistry:\n  url: /ip4/127.0.0.1/tcp/8190\naxon.ip: 0.0.0.0\n"
+    )
+    for words in (["check", "gpt2"], ["table"]):
+        assert cli.main(["logitnet", *words, "--config", str(file)]) == 0
+    assert len(ran) == 2 and ran[0].network.charter.name == "lab.json"
+    file.write_text("registry.urll: x\n")
+    assert cli.main(["logitnet", "table", "--config", str(file)]) == 2
+    assert "Did you mean registry.url?" in capsys.readouterr().err
