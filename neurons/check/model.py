@@ -42,7 +42,9 @@ async def check_model(name: str, compute: Compute, settings: StepSettings, findi
     _precision(model, findings)
     hotkey, worker = Hotkey.generate(), Worker()
     try:
-        axon = Axon(ModelService("check", model, worker), hotkey)
+        service = ModelService("check", model, worker)
+        service.responder.prepare()
+        axon = Axon(service, hotkey)
         endpoint = Endpoint(join_address(LOOPBACK, axon.bind(LOOPBACK, 0)), hotkey.address)
         await axon.start()
         try:

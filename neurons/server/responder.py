@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,13 +28,17 @@ class Responder:
     def __init__(self, model: Backend) -> None:
         self.model = model
         self.observe: Callable[[str, float], None] = lambda kind, loss: None
-        tokenizer = model.tokenizer
-        tokens = tokenizer.tokens
-        self._translator = (
-            None
-            if is_standard(tokens, tokenizer.eos)
-            else Translator(tokens, tokenizer.eos, tokenizer.encode_bytes, tokenizer.spelling.ends_words)
-        )
+
+    def prepare(self) -> None:
+        """Do now what the first query would have to. Raises InputError without the standard vocabulary."""
+        _ = self._translator
+
+    @cached_property
+    def _translator(self) -> Translator | None:
+        own = self.model.tokenizer
+        if is_standard(own.tokens, own.eos):
+            return None
+        return Translator(own.tokens, own.eos, own.encode_bytes, own.spelling.ends_words)
 
     def forward(self, query: Query) -> Job[Reply]:
         rows, sources, seen = yield from self._translate(query.tokens)

@@ -14,12 +14,13 @@ from prometheus_client import CollectorRegistry, Gauge
 from neurons.config import server as config
 from neurons.node.membership import Heartbeat
 from protocol.endpoint import Endpoint, join_address, split_address
-from protocol.errors import QueryError
+from protocol.errors import InputError, QueryError
 from protocol.rpc.account import Account
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.axon import Axon
 from protocol.rpc.dendrite import Dendrite
 from protocol.rpc.transport import SERVER_NAME, Credentials
+from protocol.synapse import Offer
 from utils.log import many, printable
 from utils.metrics import QueryMetrics
 from utils.ports import bind_free
@@ -43,7 +44,7 @@ async def serve(
     policy = Policy(
         open=settings.private or neuron.open,
         allow=frozenset(neuron.allow),
-        offers=neuron.offers(chartered=membership.chartered),
+        offers=_offers(service, neuron, membership.chartered),
         least_stake=neuron.blacklist.stake,
         least_seconds=neuron.blacklist.time,
         max_queue=settings.max_queue,
@@ -95,6 +96,20 @@ async def serve(
         await axon.stop(GRACE_SECONDS)
         await line.aclose()
         logger.info("Server stopped")
+
+
+def _offers(service: "ModelService", neuron: config.ServerNeuron, chartered: bool) -> frozenset[Offer]:
+    """Only top-k queries need the standard vocabulary, so a server that cannot fetch it is still scored."""
+    offers = neuron.offers(chartered=chartered)
+    try:
+        if "topk" in offers:
+            service.responder.prepare()
+    except InputError as error:
+        if neuron.offer:
+            raise
+        logger.warning(f"This server does not offer topk, since it {error}")
+        return offers - {"topk"}
+    return offers
 
 
 def _answered(policy: Policy) -> str:

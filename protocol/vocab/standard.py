@@ -62,6 +62,8 @@ def standard_vocabulary() -> StandardVocabulary:
     path = huggingface_hub.try_to_load_from_cache(REPOSITORY, FILE)
     if not isinstance(path, str):
         try:
+            # With no network, a download logs five more tries over half a minute; this fails at once.
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(REPOSITORY, FILE))
             path = huggingface_hub.hf_hub_download(REPOSITORY, FILE)
         except Exception as error:  # the hub passes on its HTTP client's errors, which share no base
             raise InputError(
