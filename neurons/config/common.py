@@ -2,9 +2,9 @@
 
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from protocol.storage import home, user_path
 from utils.settings import Section
@@ -74,3 +74,14 @@ class Compute(Section):
     """The model that an adapter is merged into. Left out, the one that the adapter's config names."""
     bos: bool | None = None
     """Begin every row with the model's BOS token, or never. Left out, as its tokenizer does."""
+
+    @property
+    def arithmetic(self) -> str:
+        """A dtype's name, "auto", or "half" under autocast, which overrules a command's usual precision."""
+        return "half" if self.autocast and self.precision in ("auto", "float32") else self.precision
+
+    @model_validator(mode="after")
+    def _one_precision(self) -> Self:
+        if self.autocast and self.precision == "float32" and "precision" in self.model_fields_set:
+            raise ValueError("--neuron.autocast asks for half precision, and --neuron.precision for float32")
+        return self

@@ -22,6 +22,9 @@ def load_model(name: str, compute: Compute) -> "Backend":
         model = load(name, compute)
     if compute.base_model and not model.base:
         logger.info(f"{name} is no adapter, so --neuron.base_model does not apply to it.")
+    asks = compute.autocast or ("precision" in compute.model_fields_set and compute.precision != "auto")
+    if asks and load is not _transformers:
+        logger.info(f"{name} runs as its file has it, whatever precision is asked.")
     return model
 
 

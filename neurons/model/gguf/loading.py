@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import llama_cpp
-from loguru import logger
 
 from neurons.config.common import Compute
 from neurons.model.failures import explained
@@ -34,8 +33,6 @@ def load_gguf(name: str, compute: Compute) -> GgufBackend:
         backend = GgufBackend(model, tokenizer, _quantisation(model))
     backend.commit, backend.offloaded = file.commit, bool(placement["n_gpu_layers"])
     backend.sources = [file.commit] if file.commit else file.parts
-    if compute.autocast or ("precision" in compute.model_fields_set and compute.precision != "auto"):
-        logger.info(f"{name} runs as its file holds it, in {backend.precision}, whatever precision is asked.")
     return backend
 
 

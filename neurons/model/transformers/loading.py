@@ -44,7 +44,7 @@ def load_pretrained(name: str, compute: Compute) -> tuple[Any, HubTokenizer]:
 def load_tuned(checkpoint: Checkpoint, compute: Compute) -> TransformersBackend:
     """A model for inference, with the speed-ups that suit it and this machine."""
     name, device = checkpoint.name, pick_device(compute.device)
-    precision = "half" if compute.autocast and compute.precision == "auto" else compute.precision
+    precision = compute.arithmetic
     if device.type == "cuda" and (options := _too_large(checkpoint, compute, device)):
         logger.warning(f"{name} is too large for one GPU in float32, so its precision goes unchecked.")
         model, tokenizer = _read(checkpoint, **options)

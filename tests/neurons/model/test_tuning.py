@@ -9,13 +9,16 @@ import torch
 from loguru import logger
 from transformers.activations import NewGELUActivation
 
+from neurons.cli import command_class
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
 from neurons.model.transformers import kernels, tuning
 from neurons.model.transformers.layers import Layer, SigmoidGelu
 from neurons.model.transformers.probe import TEXT
+from protocol.errors import InputError
 from protocol.formats import Format
 from tests.direct import Pair, byte_model, edit_weights
+from tests.vendors import write_text
 from utils.jobs import finish
 
 CONTEXTS = ["Hello there, my friend", "x", "The quick brown fox jumps over the lazy dog"]
@@ -136,6 +139,25 @@ def test_weights_saved_in_half_precision_run_in_float32(tmp_path, dtype):
 
 def test_autocast_asks_for_half_precision(folder):
     assert "float16" in load_model(str(folder), Compute(device="cpu", autocast=True)).precision
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["eval", "compare"])
+def test_autocast_changes_what_a_command_measures(folder, tmp_path, capsys, command):
+    write_text(text := tmp_path / "text.txt")
+    text.write_text(text.read_text()[: 7_000 if command == "compare" else 600])
+    rows = ["--dataset.reuse", "--dataset.seed=1", "--stream.span_bytes=64", "--stream.context_bytes=16"]
+    line = [str(folder), f"--dataset.path={text}", "--json", *rows * (command == "compare")]
+
+    def bpb(*flags):
+        command_class(f"logitnet {command}").parse([*line, *flags]).run()
+        result = json.loads(capsys.readouterr().out)
+        return result.get("entrants", [result])[0]["bpb"]
+
+    exact = bpb()
+    assert exact == bpb() != bpb("--neuron.autocast") == pytest.approx(exact, abs=0.01)
+    with pytest.raises(InputError, match="autocast asks for half precision"):
+        bpb("--neuron.autocast", "--neuron.precision=float32")
 
 
 def test_choices_are_measured_once_for_each_model_machine_and_format(folder, timings, monkeypatch):
