@@ -46,7 +46,8 @@ class Twins:
 
     def text(self, prompt, count):
         made = self.greedy(prompt, count)
-        return self.tokenizer.decode(made, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        kept = [token for token in made if token != self.tokenizer.eos_token_id]
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     def logprobs(self, ids):
         """[len(ids), vocabulary], from one pass."""

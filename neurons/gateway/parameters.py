@@ -12,6 +12,7 @@ from protocol.rpc import generation
 from protocol.rpc.generation import Chat, GenerationRequest, Prompt
 
 ANY = object()
+RANDOM_SEED = -1  # as llama.cpp and vLLM take it
 
 TokenLimit = Annotated[int, Field(ge=0, le=generation.MAX_NEW_TOKENS)]
 TopCount = Annotated[int, Field(ge=0, le=generation.MAX_TOP_LOGPROBS)]
@@ -92,7 +93,15 @@ class StreamOptions(Body):
 class GenerationBody(Body):
     """What completions and chat completions share."""
 
-    idle: ClassVar = {"frequency_penalty": [0], "presence_penalty": [0], "logit_bias": [{}], "user": [ANY]}
+    idle: ClassVar = {
+        "frequency_penalty": [0],
+        "logit_bias": [{}],
+        "min_p": [0],
+        "presence_penalty": [0],
+        "repetition_penalty": [1],
+        "top_k": [0, -1],
+        "user": [ANY],
+    }
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=generation.MAX_PROMPTS)] = 1
@@ -113,8 +122,9 @@ class GenerationBody(Body):
         if self.stream_options and not self.stream:
             raise ApiError(400, "'stream_options' needs 'stream' to be true.", param="stream_options")
         repeated = [prompt for prompt in prompts for _ in range(self.n)]
+        seed = None if self.seed == RANDOM_SEED else self.seed
         request = GenerationRequest(
-            repeated, max_tokens, self.temperature, self.top_p, self.seed, self.stop, logprobs, echo
+            repeated, max_tokens, self.temperature, self.top_p, seed, self.stop, logprobs, echo
         )
         try:
             request.check()
@@ -141,7 +151,7 @@ class CompletionBody(GenerationBody):
 
 
 class Message(Body):
-    idle: ClassVar = {"tool_calls": [[]], "annotations": [[]]}
+    idle: ClassVar = {"tool_calls": [[]], "annotations": [[]], "name": [ANY]}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_as_text)]
@@ -149,9 +159,13 @@ class Message(Body):
 
 class ChatBody(GenerationBody):
     idle: ClassVar = GenerationBody.idle | {
+        "function_call": ["none", "auto"],
+        "functions": [[]],
+        "metadata": [ANY],
         "modalities": [["text"]],
         "parallel_tool_calls": [ANY],
         "prompt_cache_key": [ANY],
+        "prompt_cache_retention": [ANY],
         "response_format": [{"type": "text"}],
         "safety_identifier": [ANY],
         "service_tier": ["auto", "default"],
@@ -167,6 +181,15 @@ class ChatBody(GenerationBody):
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_forbidden_tools(cls, given: Any) -> Any:
+        """Tools that the model may not call ask for nothing."""
+        for choice, tools in {"tool_choice": "tools", "function_call": "functions"}.items():
+            if isinstance(given, dict) and given.get(choice) == "none":
+                given = given | {tools: None}
+        return given
 
     def request(self) -> GenerationRequest:
         limits = {self.max_tokens, self.max_completion_tokens} - {None}

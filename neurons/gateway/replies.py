@@ -63,13 +63,10 @@ class TextChoice(Choice):
         return [self.whole([piece])] if piece.text or piece.tokens or piece.finish else []
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Json:
-        tokens, offsets = [], []
-        for piece in pieces:
-            for token in piece.tokens:
-                tokens.append(token)
-                offsets.append(self._offset)
-                if not (token.special and piece.new_tokens):  # only a prompt spells its special tokens
-                    self._offset += len(self._decoder.decode(token.text))
+        tokens, offsets = [token for piece in pieces for token in piece.tokens], []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(token.text))
         return {
             "tokens": [_name(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
@@ -100,7 +97,7 @@ class ChatChoice(Choice):
     def _logprobs(self, pieces: Sequence[Piece]) -> Json | None:
         if self._request.logprobs is None:
             return None
-        tokens = [token for piece in pieces for token in piece.tokens if not token.special]
+        tokens = [token for piece in pieces if piece.finish != FinishReason.END for token in piece.tokens]
         content = [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
         return {"content": content, "refusal": None}
 
@@ -122,11 +119,7 @@ def _alternatives(token: Token) -> Json:
 
 
 def _entry(token: Token) -> Json:
-    return {
-        "token": _name(token),
-        "logprob": token.logprob,
-        "bytes": None if token.special else list(token.text),
-    }
+    return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.text)}
 
 
 class Reply:

@@ -4,24 +4,32 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from loguru import logger
 
 from neurons.gateway.errors import ApiError, from_server
 from neurons.node.membership import Membership
+from neurons.scoring.retry import BusyRetry
 from protocol.endpoint import Endpoint
 from protocol.errors import FailureKind, QueryError
 from protocol.registry.base import RegistryError
+from protocol.rpc.admission import Policy
 from protocol.rpc.dendrite import Connection, Dendrite
 from protocol.rpc.generation import MAX_PIECE_BYTES, Chat, GenerationRequest, Piece, Prompt, Tokenized
 from utils.settings import suggestion
 
 MAX_TRIES = 8  # servers for one request
 PASS_OVER_SECONDS = 30  # that a server which timed out is tried last, or each request would wait for it
+SEATS = Policy.max_generations // 2  # the calls that a server usually lets one caller hold
+QUEUE_SECONDS = 300  # that a request may wait for a busy server
 TAIL_IDS = 8  # by which a list of token ids is known again
 TAILS_KEPT = 1 << 17
+
+T = TypeVar("T")
 
 BEST = "best"
 FRESH_SECONDS = 1  # how long one reading of the servers is used
@@ -142,6 +150,7 @@ class Router:
         self._dendrite = dendrite
         self._vocabularies: OrderedDict[int, bytes] = OrderedDict()  # of the ids made for `best`
         self._timed_out: dict[Endpoint, float] = {}
+        self._seats = WeakValueDictionary[Endpoint, asyncio.Semaphore]()
 
     @contextlib.asynccontextmanager
     async def answer(self, model: str, request: GenerationRequest) -> AsyncIterator[Answer]:
@@ -150,13 +159,17 @@ class Router:
         # Token ids belong to one tokenizer, and would mean something else to the next server.
         has_ids = any(isinstance(prompt, list) for prompt in request.prompts)
         errors: list[ApiError] = []
-        for server in servers[:1] if has_ids else self._silent_last(servers)[:MAX_TRIES]:
+        tries = [(each, 0) for each in (servers[:1] if has_ids else self._silent_last(servers)[:MAX_TRIES])]
+        for server, patience in tries:
             async with contextlib.AsyncExitStack() as stack:
                 try:
-                    answer = await self._begin(server, request, stack)
+                    answer = await self._begin(server, request, stack, patience)
                 except ApiError as error:
                     if error.status == 400 and error.code not in UNABLE:
                         raise
+                    if error.code == FailureKind.BUSY and not tries[-1][1]:
+                        tries.append((server, QUEUE_SECONDS))  # if no other is free
+                        continue
                     logger.log("DEBUG" if error.code in UNABLE else "WARNING", f"No answer from {error}")
                     if error.code == FailureKind.TIMEOUT:
                         self._timed_out[server.endpoint] = time.monotonic()
@@ -170,8 +183,10 @@ class Router:
     async def tokenize(self, model: str, prompt: Prompt, *, bos: bool = False) -> Tokenized:
         server = (await self.directory.find(model))[0]
         try:
-            async with self._connect(server) as connection:
-                tokenized = await connection.tokenize(prompt, bos=bos)
+            async with contextlib.AsyncExitStack() as stack:
+                connection, tokenized = await self._in_turn(
+                    server, lambda connection: connection.tokenize(prompt, bos=bos), stack, QUEUE_SECONDS
+                )
         except QueryError as error:
             raise from_server(server.name, error, "prompt") from None
         if model != BEST:  # two tokenizers may give the same ids
@@ -187,21 +202,44 @@ class Router:
         self._timed_out = {server: when for server, when in self._timed_out.items() if when > since}
         return sorted(servers, key=lambda server: server.endpoint in self._timed_out)
 
-    def _connect(self, server: Listing) -> contextlib.AbstractAsyncContextManager[Connection]:
-        return self._dendrite.connect(server.endpoint, max_reply_bytes=MAX_PIECE_BYTES)
+    async def _in_turn(
+        self,
+        server: Listing,
+        call: Callable[[Connection], Awaitable[T]],
+        stack: contextlib.AsyncExitStack,
+        patience: float,
+    ) -> tuple[Connection, T]:
+        """Make a call once the server has room, first come first served. `stack` holds its seat."""
+        seats, retry = self._seats.setdefault(server.endpoint, asyncio.Semaphore(SEATS)), BusyRetry(patience)
+        try:
+            async with asyncio.timeout(patience):
+                await stack.enter_async_context(seats)
+        except TimeoutError:
+            raise QueryError(FailureKind.BUSY, f"it had no room within {patience:g} s") from None
+        connecting = self._dendrite.connect(server.endpoint, max_reply_bytes=MAX_PIECE_BYTES)
+        connection = await stack.enter_async_context(connecting)
+        while True:
+            try:
+                return connection, await call(connection)
+            except QueryError as error:
+                if not await retry.waits_out(error):
+                    raise
 
     async def _begin(
-        self, server: Listing, request: GenerationRequest, stack: contextlib.AsyncExitStack
+        self, server: Listing, request: GenerationRequest, stack: contextlib.AsyncExitStack, patience: float
     ) -> Answer:
-        param = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
-        held: list[Piece] = []  # an echo needs no model, so it does not yet show that this one works
-        try:
-            connection = await stack.enter_async_context(self._connect(server))
+        async def first_token(connection: Connection) -> tuple[list[Piece], AsyncIterator[Piece]]:
             self._require_own_ids(server, connection, request.prompts)
             rest = await stack.enter_async_context(contextlib.aclosing(connection.generate(request)))
+            held: list[Piece] = []  # an echo needs no model, so it does not yet show that this one works
             while not held or not (held[-1].new_tokens or held[-1].finish):
                 held.append(await anext(rest))
+            return held, rest
+
+        try:
+            connection, (held, rest) = await self._in_turn(server, first_token, stack, patience)
         except QueryError as error:
+            param = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
             raise from_server(server.name, error, param) from None
 
         async def pieces() -> AsyncIterator[Piece]:

@@ -90,7 +90,8 @@ class Completion(Request):
         self._new_tokens += 1
         outgrown = self.sequence.append(token)
         ended = token == tokenizer.eos or token in tokenizer.ends
-        data = b"" if ended else tokenizer.tokens[token]
+        # A special token is written by name, since it may be a mark, as around reasoning, or a stop string.
+        data = b"" if ended else tokenizer.tokens[token] or tokenizer.special_names.get(token, "").encode()
         if self._drops_space and self._new_tokens == 1:
             data = data.removeprefix(b" ")
         text = self._detokenizer.add(data, final=ended or not self.tokens_left)

@@ -15,6 +15,7 @@ from tests.direct import Pair, byte_model, stream_nats
 from tests.generation import until
 from tests.network import model_service
 from tests.peers import UNSEEN_TEXT
+from tests.tiny import tiny_gpt2
 from utils.jobs import once
 
 WINDOW = 96
@@ -158,3 +159,21 @@ async def test_reading_full_rows_again_pauses_so_that_other_callers_get_their_tu
         while not reading.done():
             turns += await service.scheduler.worker.run(once(lambda: stream.sequences[0].logits is None), 0)
     assert turns >= 4
+
+
+@pytest.mark.slow
+async def test_clients_that_loop_huge_prompts_get_few_turns_while_text_is_scored(tmp_path):
+    model, refusals = Pair(tiny_gpt2(tmp_path)).model, []
+
+    async def loop():
+        while True:
+            with service.generator.generate(GenerationRequest([UNSEEN_TEXT[:10_000] * 30], 1)) as pieces:
+                refusals.append(await pieces.get())
+
+    with model_service(model) as service:
+        loops = [asyncio.create_task(loop()) for _ in range(2)]
+        await until(lambda: refusals)
+        await stream_nats(service.stream(["So"], 0), [[70] * 40], model.tokenizer.vocabulary.width)
+        for task in loops:
+            task.cancel()
+    assert "over the window" in str(refusals[0]) and len(refusals) < 15  # not one for each of 80 turns

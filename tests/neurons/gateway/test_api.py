@@ -19,6 +19,7 @@ MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 def twins(tmp_path_factory):
     tokenizer = hub_tokenizer(GPT2)
     tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
     return Twins(tiny_model(tmp_path_factory.mktemp("chat"), "gpt2", tokenizer))
 
 
@@ -99,6 +100,33 @@ async def test_a_stop_string_that_spans_tokens_ends_the_text_before_it(client, t
     assert (choice.text, choice.finish_reason) == (text[: text.index(stop)], "stop")
 
 
+async def test_special_tokens_in_a_reply_keep_their_names_and_can_stop_it(client, twins, monkeypatch):
+    text, options = "[THINK]6*7[/THINK]42", {"model": "best", "messages": MESSAGES, "logprobs": True}
+    ids = twins.tokenizer.encode(f"{text}<|endoftext|>")
+    assert len(ids) == 7
+    script = iter(ids * 2 + ids[:5])
+    monkeypatch.setattr("neurons.server.generation.completion.sample", lambda *_: next(script))
+    [choice] = (await client.chat.completions.create(**options)).choices
+    assert (choice.message.content, choice.finish_reason) == (text, "stop")
+    assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == text
+    [choice] = (await complete(client, "", logprobs=0)).choices
+    assert (choice.text, choice.logprobs.text_offset) == (text, [0, 7, 8, 9, 10, 18, 20])
+    [choice] = (await client.chat.completions.create(**options, stop="[/THINK]")).choices
+    assert (choice.message.content, choice.finish_reason) == ("[THINK]6*7", "stop")
+
+
+async def test_labels_and_tools_that_may_not_be_called_change_no_answer(client):
+    async def answer(messages=MESSAGES, **options):
+        options |= {"model": "best", "messages": messages, "temperature": 0, "max_tokens": 5}
+        return (await client.chat.completions.create(**options)).choices[0].message.content
+
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    named = [message | {"name": "ann"} for message in MESSAGES]
+    assert await answer(named, metadata={"run": "7"}, tools=tools, tool_choice="none") == await answer()
+    with pytest.raises(openai.BadRequestError, match="'tools' is not supported"):
+        await answer(tools=tools, tool_choice="auto")
+
+
 async def test_many_prompts_many_choices_and_many_requests_at_once(client, twins):
     prompts = [PROMPT, "", "def f():<|endoftext|>"]
     expected = [twins.text(prompt or "<|endoftext|>", 16) for prompt in prompts]
@@ -115,6 +143,7 @@ async def test_a_seed_repeats_a_sample_and_its_choices_differ(client, twins):
 
     first = await texts(seed=-7)
     assert first == await texts(seed=-7) and len({*first, *await texts(seed=8), *await texts()}) == 6
+    assert await texts(seed=-1) != await texts(seed=-1)
     assert await texts(top_p=1e-9) == [twins.text(PROMPT, 16)] * 2
 
 

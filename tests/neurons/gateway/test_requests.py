@@ -16,7 +16,15 @@ from tests.support import run
 
 TEXT = {"model": "best", "prompt": "x"}
 CHAT = {"model": "best", "messages": [{"role": "user", "content": "x"}]}
-LABELS = {"user", "prompt_cache_key", "safety_identifier", "parallel_tool_calls"}  # they change no answer
+# These change no answer.
+LABELS = {
+    "user",
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "parallel_tool_calls",
+}
 
 
 def refusal(kind, body):
@@ -63,7 +71,7 @@ def test_every_parameter_that_openai_specifies_is_honoured_or_refused_by_name(ki
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": "x", "name": "a"}]}, "messages[0].name"),
+        ({"messages": [{"role": "user", "content": "x", "audio": {}}]}, "messages[0].audio"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         (CHAT | {"top_logprobs": 2}, "top_logprobs"),
         (CHAT | {"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),

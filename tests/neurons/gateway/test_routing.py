@@ -1,6 +1,7 @@
 """Which server answers, and what a client sees when one fails."""
 
 import asyncio
+import contextlib
 import math
 
 import openai
@@ -9,7 +10,7 @@ import pytest
 from neurons.gateway import router
 from protocol import FailureKind, QueryError
 from protocol.rpc.admission import Admission, Policy
-from protocol.rpc.generation import NO_CHAT_TEMPLATE, Piece
+from protocol.rpc.generation import NO_CHAT_TEMPLATE, FinishReason, Piece
 from tests.generation import Scripted, gateway, until
 from tests.network import serving
 from tests.peers import Honest
@@ -121,6 +122,45 @@ async def test_a_client_that_hangs_up_ends_the_servers_work(network, client, str
     await until(lambda: generator.open)
     reading.cancel()
     await until(lambda: not generator.open)
+
+
+class Held(Scripted):
+    """It answers each call when the test puts a piece in its queue."""
+
+    def __init__(self):
+        super().__init__()
+        self.queues = []
+
+    @contextlib.contextmanager
+    def generate(self, request):
+        with super().generate(request) as queue:
+            self.queues.append(queue)
+            yield queue
+
+
+@pytest.mark.parametrize(("clients", "limit"), [(50, Policy.max_generations), (5, 4)])
+async def test_clients_queue_for_a_full_server(network, client, monkeypatch, clients, limit):
+    queued, retry = [], router.BusyRetry
+    monkeypatch.setattr(router, "BusyRetry", lambda seconds: (queued.append(seconds), retry(seconds))[1])
+    monkeypatch.setattr("neurons.scoring.retry.FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("neurons.scoring.retry.LONGEST_PAUSE_SECONDS", 0.1)
+    await serve(network, "full", held := Held(), admission=Admission(Policy(max_generations=limit)))
+    asking = asyncio.gather(*(answer(client) for _ in range(clients)))
+    await until(lambda: held.open + queued.count(router.QUEUE_SECONDS) == clients)
+    assert held.open == limit // 2
+    monkeypatch.setattr(router, "QUEUE_SECONDS", 0.05)
+    with pytest.raises(openai.RateLimitError, match="full: busy"):
+        await answer(client)
+    for at in range(clients):
+        await until(lambda at=at: len(held.queues) > at)
+        held.queues[at].put_nowait(Piece(0, "hi", 1, 1, finish=FinishReason.END))
+    assert await asking == [("full", "hi")] * clients
+
+
+async def test_best_takes_a_free_server_sooner_than_queue(network, client):
+    busy = await serve(network, "busy", Scripted(QueryError(FailureKind.BUSY, "full")))
+    rank(network, busy, await serve(network, "free"))
+    assert await answer(client) == ("free", "free")
 
 
 async def test_no_servers_is_an_error_that_says_what_to_do(client):
