@@ -4,6 +4,7 @@ import glob
 import io
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -26,8 +27,15 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def as_typed(path: Path) -> str:
+    """With the two slashes of hf://, of which a Path keeps one."""
+    return re.sub("^hf:/", "hf://", str(path))
+
+
 def _is_corpus(word: str) -> bool | None:
     """Whether it names text, and not a model: a GGUF file, or a folder that holds weights or nothing."""
+    if word.startswith("hf://datasets/"):
+        return True
     path = user_path(word)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return any(path.glob("*")) and not any(any(path.glob(name)) for name in MODEL_FILES)
@@ -43,17 +51,17 @@ CorpusPaths = Annotated[list[UserPath], Items(_is_corpus)]
 
 class Dataset(Section):
     path: CorpusPaths = Field(default_factory=list)
-    """Files, folders and globs of text, Markdown, source code, JSON Lines, JSON, CSV, TSV, Parquet or MDS.
-    Left out, it is the Python reference that comes with CPython."""
+    """Files, folders and globs of text, source code, documents, tables or saved data sets; or a data set on
+    the hub, as hf://datasets/OWNER/NAME. Left out, it is the Python reference that comes with CPython."""
     field: str | None = None
-    """The field or column that holds the text, or two as `prompt,response`. Left out, it is found by name.
-    In a table with no header, `column_2` is the second."""
+    """The field or column that holds the text, or two as `prompt,response`. Left out, the one with most
+    text, unless a known name says another. In a table with no header, `column_2` is the second."""
     quotes: bool | None = None
     """Whether `"` encloses cells in a table, or is only text. Left out, a TSV has to show which."""
     split: Literal["paragraph", "file"] | None = None
-    """What one document of a text file is. Left out, a paragraph; in source code, the file."""
+    """One document of a text, HTML, PDF or Word file. Left out, a paragraph; in source code, the file."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """The encoding of files that are not UTF-8, UTF-16 or UTF-32, such as cp1252."""
+    """The encoding of files that have no byte-order mark, such as cp1252. Left out, UTF-8."""
     token_encoding: TokenEncoding = "int64"
     """The integers in a `bytes` column, whose width MDS does not record."""
     tokenizer: str | None = None

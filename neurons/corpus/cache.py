@@ -1,7 +1,6 @@
 """Index each source once, under LOGITNET_HOME, where only the owner can read it."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,14 +9,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from neurons.config.dataset import Dataset
+from neurons.corpus.copies import cache_folder, key_of, sweep_copies
 from neurons.corpus.document import Reading
 from neurons.corpus.part import Part, PartGone, write_part
 from neurons.corpus.reader import read_documents
 from neurons.corpus.sources import BUILTIN, Source
 from protocol.errors import InputError
-from protocol.storage import home, replacing
+from protocol.storage import replacing
 
-FORMAT = 3  # raise it when a part's layout or a reader's result changes, and all parts are made again
+FORMAT = 4  # raise it when a part's layout or a reader's result changes, and all parts are made again
 MAX_OPEN_PARTS = 64
 DOCUMENTS_BETWEEN_UPDATES = 10
 
@@ -30,27 +30,17 @@ class CannotIndex(OSError):
 
 
 def _folder() -> Path:
-    folder = home() / "corpus-cache" / f"v{FORMAT}"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+    return cache_folder(f"v{FORMAT}")
 
 
 def _key(real: Path, source: Source, settings: Dataset) -> str:
     """Names the source and all that decides how it is read."""
-    for_records = (
-        settings.field,
-        settings.encoding,
-        settings.quotes,
-        settings.token_encoding,
-        settings.tokenizer,
+    options = settings.model_dump(
+        include={"field", "encoding", "quotes", "token_encoding", "tokenizer", "split"}
     )
-    is_plain = source.kind in ("text", "code")
-    options = (settings.encoding, settings.split) if is_plain else for_records
-    return _hash((real, source.kind, source.named and source.kind == "json", source.optional, options))
+    return key_of(
+        (real, source.kind, source.named and source.kind in ("json", "pdf"), source.optional, options)
+    )
 
 
 def index(source: Source, settings: Dataset, position: int, progress: Callable[[int], None]) -> Part:
@@ -61,7 +51,7 @@ def index(source: Source, settings: Dataset, position: int, progress: Callable[[
     real = source.path if source == BUILTIN else source.path.resolve()
     key = _key(real, source, settings)
     try:
-        path = _folder() / key[:2] / f"{key}-{_hash(source.stamp())}.part"
+        path = _folder() / key[:2] / f"{key}-{key_of(source.stamp())}.part"
     except FileNotFoundError:
         raise InputError(f"{source.path} was removed while it was being read.") from None
     keep_open = position < MAX_OPEN_PARTS
@@ -85,6 +75,7 @@ def index(source: Source, settings: Dataset, position: int, progress: Callable[[
 
 def sweep(in_use: set[Path]) -> None:
     """Delete the copies of sources that no longer exist, of an earlier format, or left half made."""
+    sweep_copies()
     for version in range(1, FORMAT):
         shutil.rmtree(_folder().with_name(f"v{version}"), ignore_errors=True)
     for path in set(_folder().glob("*/*.part")) - in_use:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from neurons.corpus.files import read_text
+from neurons.corpus.text import read_text
 
 SUFFIXES = """
     .py .pyi .pyx .js .jsx .mjs .cjs .ts .tsx .vue .svelte .css .scss .c .h .cc .cpp .cxx .hh .hpp .cu .cuh

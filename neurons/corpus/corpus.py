@@ -8,13 +8,14 @@ from pathlib import Path
 
 from loguru import logger
 
-from neurons.config.dataset import Dataset
+from neurons.config.dataset import Dataset, as_typed
 from neurons.corpus import cache
 from neurons.corpus.document import Document
-from neurons.corpus.finding import find_corpus
+from neurons.corpus.finding import find_corpus, require_most_read
+from neurons.corpus.kinds import FORMATS
 from neurons.corpus.part import Part
 from neurons.corpus.reader import Stray
-from neurons.corpus.sources import BUILTIN, FORMATS, Found, Origin, Source
+from neurons.corpus.sources import BUILTIN, Found, Origin, Source, by_surprise
 from protocol.errors import InputError
 from utils.progress import ProgressBar
 
@@ -82,16 +83,17 @@ def _some(names: Sequence[str]) -> str:
 def open_corpus(settings: Dataset, *, allow_empty: bool = False, leave_out: Collection[Path] = ()) -> Corpus:
     """Index whatever is new. A corpus with no usable document is an InputError unless `allow_empty`."""
     found = find_corpus(settings)
-    found.sources[:] = [source for source in found.sources if source.path not in leave_out]
+    wanted = [source for source in found.sources if source.path not in leave_out]
     parts: dict[Source, Part] = {}
-    total = len(found.sources)
+    total = len(wanted)
     with ProgressBar(total if total > 1 else None, quiet=True) as bar:
-        for done, source in enumerate(list(found.sources)):
+        for done, source in enumerate(wanted):
             bar.update(done, f"Opening file {done + 1:,}/{total:,}; each is indexed only once")
             with set_aside_if_stray(source, found):
                 parts[source] = _open_part(source, settings, len(parts), bar, done)
     cache.sweep({part.path for part in parts.values()})
     corpus = Corpus(parts, found.skipped, found.origins)
+    require_most_read(found)
     if not allow_empty:
         require_usable(settings, found, len(corpus), corpus.short_documents)
     return corpus
@@ -103,7 +105,11 @@ def set_aside_if_stray(source: Source, found: Found) -> Iterator[None]:
         yield
     except Stray as what:
         found.sources.remove(source)
-        found.skipped[source.path] = str(what)
+        found.skip(
+            source.path,
+            str(what),
+            missed=not source.optional and not source.may_be_settings(),
+        )
 
 
 def open_part(source: Source, settings: Dataset, position: int) -> Part:
@@ -136,9 +142,9 @@ def require_usable(settings: Dataset, found: Found, documents: int, short: int) 
     elif found.sources:
         why = "it is empty."
     else:
-        first = next((f" ({path.name} is {reason})" for path, reason in found.skipped.items()), "")
+        first = next((f" ({path.name}: {reason})" for path, reason in by_surprise(found.skipped)), "")
         why = f"it has no file to read{first}. Give {FORMATS}."
-    raise InputError(f"no usable text in {' '.join(map(str, settings.path))}: {why}")
+    raise InputError(f"no usable text in {' '.join(map(as_typed, settings.path))}: {why}")
 
 
 def _first_short(source: Source, part: Part) -> str:

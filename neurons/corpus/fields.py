@@ -1,117 +1,69 @@
-"""Which of a record's fields hold its text."""
+"""Which of a record's fields hold its text: the one with most of it, unless a known name says another."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
-from loguru import logger
-
-from neurons.corpus.record import Record, field_name
-from utils.settings import suggestion
+from neurons.corpus.dialogue import as_turns
+from neurons.corpus.record import Record, field_name, listed, nested, size_of
 
 TEXT = ("text", "content", "contents", "body", "document", "article", "passage", "raw_content", "markdown")
 TOKENS = ("tokens", "input_ids", "token_ids")
-DIALOGUES = ("turns", "messages", "conversations")
-# These are joined exactly as they are, as their trainers do. The others get a line break between.
-EXACT_PAIRS = [("prompt", "response"), ("prompt", "completion")]
-PAIRS = [
-    *EXACT_PAIRS,
-    ("instruction", "input", "output"),
-    ("instruction", "context", "response"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-    ("input", "output"),
-]
-USUAL_NAMES = frozenset([*TEXT, *TOKENS, *DIALOGUES, *(name for pair in PAIRS for name in pair)])
-NOT_TEXT = re.compile(r"(.*[ _])?(id|uuid|url|date|time|timestamp)")
-MISSING = {"", "na", "n/a", "nan", "none", "null", "unknown", "?"}
-NUMBER = re.compile(r"[-+\d\s.,:/]+")
+EXACT_PAIRS = [("prompt", "response"), ("prompt", "completion")]  # joined as they are, as their trainers do
+PAIRS = [*EXACT_PAIRS, ("instruction", "output"), ("instruction", "response"), ("question", "answer")]
+PAIRS += [("question", "response"), ("input", "output")]
+BEFORE, BETWEEN = ("system", "system_prompt", "history"), ("input", "context")  # any record may lack these
+USUAL_NAMES = frozenset(chain(TEXT, TOKENS, *PAIRS, ["messages", "conversations", "turns"]))
+NUMBER = re.compile(r"[-+\s.,:/]*\d[-+\d\s.,:/]*|(?i:n/?a|nan|null|none|unknown)")  # or a date, or a gap
+NOT_PROSE = re.compile(rf"[!-~]*|.{{1,200}}\.[a-z][a-z\d]{{1,4}}|{NUMBER.pattern}")  # an id, a file's name
+SAMPLE_RECORDS, SAMPLE_CHARS, FAR_MORE = 1_000, 4 << 20, 2
 
 
 def named_fields(flag: str | None) -> list[str]:
     return [field_name(name) for name in (flag or "").split(",") if name.strip()]
 
 
-def lookup(record: Record, name: str) -> Any:
-    """A field's value. `meta.text` reaches into an object."""
-    if name in record.fields:
-        return record.fields[name]
-    value: Any = record.fields
-    for step in name.split("."):
-        inner = {field_name(key): item for key, item in value.items()} if isinstance(value, dict) else {}
-        if step not in inner:
-            near = suggestion(name, record.fields)
-            raise record.error(f"there is no field {name!r}; the fields are {listed(record)}.{near}")
-        value = inner[step]
-    return value
-
-
-def with_fields(records: Iterable[Record], flag: str | None) -> Iterator[tuple[Record, tuple[str, ...]]]:
-    """Each record and the names of its fields: the last is the text or response, and any others the prompt.
-
-    The first record decides, so that one which lacks its text is an error and never gives another field.
-    """
-    names: tuple[str, ...] = ()
+def choose_fields(records: Iterator[Record], flag: str | None) -> tuple[tuple[str, ...], Iterator[Record]]:
+    """The fields' names, of which the last is the text or the response; and all the records again."""
+    sample, size = [], 0
     for record in records:
-        if not names:
-            first, names = record, _choose(record, flag)
-            is_guess = not flag and len(names) == 1 and names[0] not in (*TEXT, *DIALOGUES, *TOKENS)
-            fuller = [] if flag else [pair for pair in PAIRS if len(pair) == 3 and pair[::2] == names]
-        elif is_guess and (rival := _rival(record, names[0], first)):
-            later = record.where.rpartition(", ")[2]
-            raise first.error(
-                f"only {names[0]!r} can be the text here, but {later} has {rival!r}. "
-                "Choose with --dataset.field."
-            )
-        yield record, next((pair for pair in fuller if pair[1] in record.fields), names)
+        sample.append(record)
+        if flag or len(sample) == SAMPLE_RECORDS or (size := size + size_of(record.fields)) > SAMPLE_CHARS:
+            break
+    asked = [field_name(flag)] if flag and sample and field_name(flag) in sample[0].fields else []
+    names = asked or named_fields(flag) or (_choose(sample) if sample else ())
+    return tuple(names), chain(sample, records)
 
 
-def _rival(record: Record, chosen: str, first: Record) -> str | None:
-    """A field that shows the guess to be unsure: a new one with a usual name, or one with longer text."""
-    size = len(str(record.fields.get(chosen) or ""))
-    for name, value in record.fields.items():
-        if value and name in USUAL_NAMES and name not in first.fields:
-            return name
-        is_text = isinstance(value, str) and _may_be_text(name, value) and field_name(value) not in MISSING
-        if is_text and len(value) > size:
-            return name
-    return None
-
-
-def _choose(record: Record, flag: str | None) -> tuple[str, ...]:
-    if flag and field_name(flag) in record.fields:
-        return (field_name(flag),)
-    if named := named_fields(flag):
-        return tuple(named)
-    fields = record.fields
-    pairs = [] if "choices" in fields else [pair for pair in PAIRS if all(name in fields for name in pair)]
-    found = (
-        [*((name,) for name in (*TEXT, *DIALOGUES) if name in fields), *pairs[:1]]
-        or [(name,) for name in TOKENS if name in fields]
-        or [(name,) for name in fields if len(fields) == 1 or _may_be_text(name, fields[name])]
-    )
-    if len(found) != 1:
-        raise record.error(
-            f"cannot tell which field holds the text; the fields are {listed(record)}. "
+def _choose(sample: list[Record]) -> tuple[str, ...]:
+    columns: dict[str, list[Any]] = {}
+    for name, value in chain.from_iterable(record.fields.items() for record in sample):
+        columns.setdefault(name, []).extend([nested(value)] if size_of(value) else [])
+    sizes = {name: _text_in(name, values) for name, values in columns.items()}
+    pair = next((pair for pair in PAIRS if columns.keys() >= {*pair} and "choices" not in columns), ())
+    chats = [name for name in columns if name not in pair and as_turns(name, (columns[name] or [None])[0])]
+    before = [name for name in BEFORE if columns.get(name) and name not in chats]
+    between = [name for name in BETWEEN if name in columns and name not in pair and pair not in EXACT_PAIRS]
+    known: list[tuple[str, ...]] = [(name,) for name in TEXT if name in columns and name not in chats]
+    known += [(*before, name) for name in chats] + ([(*before, pair[0], *between, pair[1])] if pair else [])
+    known = [names for names in known if any(map(sizes.get, names))] or known
+    known = known or [(name,) for name in TOKENS if sizes.get(name)]
+    words = [name for name in columns if not all(NUMBER.fullmatch(str(value)) for value in columns[name])]
+    best = known[0] if known else (max(words or columns, key=sizes.__getitem__, default=""),)
+    size = sum(sizes.get(name, 0) for name in best)
+    rival = max((sizes[name] for name in columns if name not in best), default=0)
+    if len(known) > 1 or (rival > FAR_MORE * size if known else size <= FAR_MORE * rival and len(words) != 1):
+        raise sample[0].error(
+            f"cannot tell which field holds the text; the fields are {listed(columns)}. "
             "Choose with --dataset.field NAME or PROMPT,RESPONSE, or leave the file out."
         )
-    if found[0][0] not in USUAL_NAMES:
-        logger.info("{}: taking {!r}, the only field that can be text.", record.where, found[0][0])
-    return found[0]
+    return best
 
 
-def names_its_text(record: Record, flag: str | None) -> bool:
-    if named := named_fields(flag):
-        return any(name in record.fields or name.partition(".")[0] in record.fields for name in named)
-    return any(isinstance(record.fields.get(name), str | list) for name in USUAL_NAMES)
-
-
-def _may_be_text(name: str, value: Any) -> bool:
-    if isinstance(value, str):
-        return not NOT_TEXT.fullmatch(name) and not NUMBER.fullmatch(value)
-    return not isinstance(value, int | float | dict | list)
-
-
-def listed(record: Record) -> str:
-    return ", ".join(name[:40] for name in list(record.fields)[:30]) or "none"
+def _text_in(name: str, values: list[Any]) -> int:
+    """In bytes. A value that is repeated, such as a label, counts once."""
+    prose = {value for value in values if isinstance(value, str) and not NOT_PROSE.fullmatch(value)}
+    lists = [value for value in values if not isinstance(value, str | int | float)]
+    lists = [value for value in lists if name in TOKENS or as_turns(name, value)]
+    return len("".join(prose).encode(errors="replace")) + size_of(lists)

@@ -1,6 +1,5 @@
 """The sources of a corpus, and whether the source code that lies in a folder is among them."""
 
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,9 +27,27 @@ def find_corpus(settings: Dataset, *, missing_ok: bool = False) -> Found:
             if is_domain or not any(_is_text(source, settings) for source in here.sources):
                 _keep_what_was_written(here, path)
             else:
-                here.leave_out(lambda source: source.optional, CODE_BESIDE_TEXT)
+                if any(each.kind == "html" for each in here.sources) and not any(
+                    map(_is_manifest, here.sources)
+                ):
+                    here.leave_out(
+                        lambda each: each.path.suffix in (".js", ".css"), "a page's script or style"
+                    )
+                here.leave_out(lambda source: source.optional, CODE_BESIDE_TEXT, missed=True)
         found.extend(here)
     return found
+
+
+def require_most_read(found: Found) -> None:
+    """A small remainder must never stand in for the user's text."""
+    missed = [path for path in found.missed & found.skipped.keys() if not any(map(is_output, path.parents))]
+    sizes = {path: Source(path, "text").size() for path in sorted(missed)}
+    if found.sources and (skipped := sum(sizes.values())) > (read := sum(map(Source.size, found.sources))):
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InputError(
+            f"more would be skipped than read: {skipped:,} bytes against {read:,}, such as {largest} "
+            f"({found.skipped[largest]}). Name the files to read, or pick them with a glob."
+        )
 
 
 def is_output(folder: Path) -> bool:
@@ -56,13 +73,7 @@ def _keep_what_was_written(found: Found, root: Path) -> None:
         lambda source: source.optional and bool(BUILT_OR_COPIED & set(source.path.parts) - given),
         "code that was built or copied",
     )
-    code = sum(_size(source) for source in found.sources if source.optional)
-    if code > sum(_size(source) for source in found.sources if not source.optional):
+    code = sum(source.size() for source in found.sources if source.optional)
+    if code > sum(source.size() for source in found.sources if not source.optional):
         found.leave_out(lambda source: source.kind == "json", "JSON among source code")
         found.sources[:] = [replace(source, optional=source.kind != "mds") for source in found.sources]
-
-
-def _size(source: Source) -> int:
-    with contextlib.suppress(OSError):  # it has gone since it was listed
-        return sum(path.stat().st_size for path in source.files())
-    return 0

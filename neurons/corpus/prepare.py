@@ -12,10 +12,11 @@ from loguru import logger
 from neurons.config.dataset import Dataset
 from neurons.corpus.corpus import refuse_short, require_usable, set_aside_if_stray
 from neurons.corpus.document import Document, Reading
-from neurons.corpus.finding import find_corpus
+from neurons.corpus.finding import find_corpus, require_most_read
 from neurons.corpus.formats.mds_writer import MdsWriter
+from neurons.corpus.kinds import MDS_INDEX
 from neurons.corpus.reader import read_documents
-from neurons.corpus.sources import MDS_INDEX, warn_of_skipped
+from neurons.corpus.sources import warn_of_skipped
 from neurons.corpus.tokens import NOTE, CorpusTokenizer, load_codec, note
 from protocol.errors import InputError
 from protocol.storage import write_atomic
@@ -60,6 +61,7 @@ def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
                 count, short = count + 1, short + document.is_short
                 prompts |= document.prompt_chars > 0
                 bar.update(count, f"Checking document {count:,}")
+        require_most_read(found)
         require_usable(settings, found, count, short)
         warn_of_skipped(found.skipped)
         writer = MdsWriter(output, encoding, prompts=prompts)

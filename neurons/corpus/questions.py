@@ -1,8 +1,6 @@
 """Multiple-choice questions, from the layouts in which they are commonly published."""
 
-import ast
 import contextlib
-import json
 import re
 import string
 import unicodedata
@@ -14,8 +12,9 @@ from typing import Any
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.document import Document, make_document
-from neurons.corpus.record import Record, Unreadable, field_name
-from neurons.corpus.sources import find_sources, kind_of
+from neurons.corpus.kinds import RECORDS, kind_of
+from neurons.corpus.record import Record, Unreadable, field_name, nested
+from neurons.corpus.sources import find_sources
 from neurons.corpus.structured import read_records
 from protocol.errors import InputError
 
@@ -25,7 +24,7 @@ ANSWER = ("answer", "answerkey", "answer_key")
 SUBJECT = ("subject", "category")
 READINGS = ("label", "index", "text")
 NAMES = ("question", *CHOICES, *ANSWER)
-PYTHON_STRING = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")(\s+(?=['"]))?""")
+PASSAGE = ("passage", "article", "context")
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,9 @@ def load_questions(path: Path, settings: Dataset) -> list[Question]:
     files = [
         each.path
         for each in find_sources([path]).sources
-        if each.named or each.kind not in ("text", "json") or holds_questions(each.path, *saved_as)
+        if each.named
+        or (each.kind in RECORDS and each.kind != "json")
+        or holds_questions(each.path, *saved_as)
     ]
     if not (questions := [question for file in files for question in read_questions(file, *saved_as)]):
         raise InputError(f"{path} holds no questions.")
@@ -73,7 +74,9 @@ def read_questions(path: Path, encoding: str | None, quotes: bool | None = None)
     """Where choices are numbers, "2" may be an index or a choice's text. The rest of the file tells which."""
     drafts = [_draft(record) for record in _records(path, encoding, quotes)]
     common = [reading for reading in READINGS if all(reading in draft.meanings for draft in drafts)]
-    return [_question(draft, common or READINGS, path.name.partition(".")[0]) for draft in drafts]
+    if not common and all("from one" in draft.meanings for draft in drafts):
+        common = ["from one"]
+    return [_question(draft, common, path.name.partition(".")[0]) for draft in drafts]
 
 
 def _records(path: Path, encoding: str | None, quotes: bool | None) -> Iterator[Record]:
@@ -82,7 +85,7 @@ def _records(path: Path, encoding: str | None, quotes: bool | None) -> Iterator[
     def read(*names: str) -> Iterator[Record]:
         return read_records(path, encoding=encoding, names=names, quotes=quotes)
 
-    if kind_of(path) == "csv":
+    if kind_of(path) in ("csv", "xlsx"):
         with contextlib.suppress(InputError):
             rows = dropwhile(lambda row: len(_cells(row)) == 1, read("column_1"))  # titles
             if (first := next(rows, None)) and _ends_in_a_letter(first):
@@ -114,7 +117,12 @@ def _as_mmlu(record: Record) -> Record:
 
 def _draft(record: Record) -> _Draft:
     text = _text(record, "the question", _field(record, "question"))
+    for name in (name for name in PASSAGE if isinstance(record.fields.get(name), str)):
+        if (passage := record.fields[name].strip()) and passage not in text:
+            text = f"{_text(record, 'the passage', passage)}\n{text}"
     labels, values = _choices(record)
+    while values and values[-1] in ("", None):  # a table is as wide as its widest question
+        del labels[-1], values[-1]
     if not 2 <= len(values) <= len(LETTERS):
         raise record.error(f"a question needs 2 to {len(LETTERS)} choices, and this has {len(values)}.")
     choices = tuple(_text(record, "a choice", value) for value in values)
@@ -123,10 +131,16 @@ def _draft(record: Record) -> _Draft:
 
 def _question(draft: _Draft, readings: Sequence[str], subject: str) -> Question:
     record = draft.record
-    answers = [draft.meanings[reading] for reading in readings if reading in draft.meanings]
+    # Where no one reading fits the whole file, a number could count from 0 or from 1.
+    answers = [draft.meanings[each] for each in readings or ("label", "text") if each in draft.meanings]
+    if not answers:
+        raise record.error(
+            "the answer is a number, and the file's answers do not all count from 0, or all from 1. "
+            "Give its letter."
+        )
     # A label wins, and a JSON number is an index, if it can be one throughout.
-    settled = "label" in readings and "label" in draft.meanings
-    settled |= readings != READINGS and not isinstance(_field(record, *ANSWER), str)
+    settled = "label" in (readings or draft.meanings)
+    settled |= bool(readings) and not isinstance(_field(record, *ANSWER), str)
     if len(set(answers)) > 1 and not settled:
         raise record.error("the answer is one choice's text and another's index. Give its letter.")
     if name := next((name for name in SUBJECT if str(record.fields.get(name) or "").strip()), None):
@@ -159,31 +173,17 @@ def _choices(record: Record) -> tuple[list[Any], list[Any]]:
     fields = record.fields
     if "a" in fields and fields.keys().isdisjoint(CHOICES):
         columns = list(takewhile(fields.__contains__, LETTERS))
-        while columns and fields[columns[-1]] in ("", None):  # a table is as wide as its widest question
-            columns.pop()
         return columns, [_field(record, column) for column in columns]
-    value = _field(record, *CHOICES)
-    if isinstance(value, str):  # a cell of a table
-        value = _parse_cell(value)
-    match value:
+    match value := nested(_field(record, *CHOICES)):
+        case [{"label": _, "text": _}, *_] if all(isinstance(each, dict) for each in value):
+            return [each.get("label") for each in value], [each.get("text") for each in value]
         case {"label": list(labels), "text": list(texts)} if len(labels) == len(texts):
             return labels, texts
         case dict():
             return list(value), list(value.values())
         case list():
-            return list(LETTERS[: len(value)]), value
+            return [LETTERS[at % 26] for at in range(len(value))], value
     raise record.error('the choices must be a JSON list such as ["yes", "no"], or columns A, B, C and so on.')
-
-
-def _parse_cell(cell: str) -> Any:
-    """JSON, or a list as pandas writes it: in Python, or as a numpy array with no commas."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    with contextlib.suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
-        return ast.literal_eval(
-            PYTHON_STRING.sub(lambda found: found[1] + "," * bool(found[2]), cell.strip())
-        )
-    return cell
 
 
 def _meanings(record: Record, labels: list[Any], choices: tuple[str, ...]) -> dict[str, int]:
@@ -191,6 +191,7 @@ def _meanings(record: Record, labels: list[Any], choices: tuple[str, ...]) -> di
     readings = {
         "label": (given.lower().strip("()."), [str(label).strip().lower() for label in labels]),
         "index": (given.removesuffix(".0"), [str(at) for at in range(len(choices))]),
+        "from one": (given.removesuffix(".0"), [str(at + 1) for at in range(len(choices))]),
         "text": (given, list(choices)),
     }
     meanings = {name: known.index(word) for name, (word, known) in readings.items() if word in known}

@@ -1,7 +1,10 @@
 """From the files, folders and globs that a user names to the sources that hold documents."""
 
+import contextlib
 import glob
+import json
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,22 +12,15 @@ from pathlib import Path
 
 from loguru import logger
 
-from neurons.corpus import code
+from neurons.config.dataset import as_typed
+from neurons.corpus import code, copies
+from neurons.corpus.kinds import MDS_INDEX, METADATA, README, RECORDS, has_no_words, kind_of, lacking_extra
 from protocol.errors import InputError
 from protocol.storage import home
 from utils.settings import suggestion
 
-MDS_INDEX = "index.json"
-COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
-KINDS = {
-    **dict.fromkeys([".txt", ".text", ".md", ".markdown", ".rst"], "text"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys(code.SUFFIXES.split(), "code"),
-    ".json": "json",
-}
-FORMATS = "text (.txt, .md), source code, .jsonl, .json, .csv, .tsv, .parquet or MDS"
+SAVED_STATE = "state.json"  # lists the files of a data set from `save_to_disk`
+SMALL_BYTES = 10_000
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,17 @@ class Source:
 
     def files(self) -> list[Path]:
         return sorted(filter(Path.is_file, self.path.rglob("*"))) if self.kind == "mds" else [self.path]
+
+    def size(self) -> int:
+        with contextlib.suppress(OSError):  # it has gone since it was listed
+            return sum(path.stat().st_size for path in self.files())
+        return 0
+
+    def may_be_settings(self) -> bool:
+        """Whether it is a small JSON file, or a project's manifest."""
+        return self.kind == "json" and (
+            self.size() < SMALL_BYTES or bool(code.MANIFEST.fullmatch(self.path.name))
+        )
 
     def stamp(self) -> str:
         """Changes whenever the content may have."""
@@ -68,15 +75,22 @@ class Found:
     sources: list[Source] = field(default_factory=list)
     skipped: dict[Path, str] = field(default_factory=dict)  # with the reason
     origins: list[Origin] = field(default_factory=list)
+    missed: set[Path] = field(default_factory=set)  # those of the skipped that may be the user's text
     _kinds: dict[Path, str] = field(default_factory=dict)  # of what `extend` has added, by real path
 
-    def leave_out(self, unwanted: Callable[[Source], bool], reason: str) -> None:
-        self.skipped.update({source.path: reason for source in self.sources if unwanted(source)})
+    def skip(self, path: Path, reason: str, *, missed: bool = False) -> None:
+        self.skipped[path] = reason
+        self.missed.update([path] * missed)
+
+    def leave_out(self, unwanted: Callable[[Source], bool], reason: str, *, missed: bool = False) -> None:
+        for source in filter(unwanted, self.sources):
+            self.skip(source.path, reason, missed=missed)
         self.sources[:] = [source for source in self.sources if not unwanted(source)]
 
     def extend(self, other: "Found") -> None:
         """Add what is not here yet, under any name. An MDS folder stands for all that lies in it."""
         self.origins.extend(other.origins)
+        self.missed.update(other.missed)
         for source in other.sources:
             real = source.path.resolve()
             if real not in self._kinds and self._kinds.get(real.parent) != "mds":
@@ -86,11 +100,6 @@ class Found:
         self.skipped.update(
             {p: why for p, why in other.skipped.items() if Path(os.path.realpath(p)) not in self._kinds}
         )
-
-
-def kind_of(path: Path) -> str | None:
-    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
-    return KINDS.get(name.suffix.lower())
 
 
 def find_sources(paths: Sequence[Path], *, missing_ok: bool = False) -> Found:
@@ -105,19 +114,49 @@ def find_sources(paths: Sequence[Path], *, missing_ok: bool = False) -> Found:
 def list_sources(path: Path, *, missing_ok: bool = False, installed: bool = True) -> Found:
     """All that a file, folder or glob holds. `installed` takes in the text in the likes of node_modules."""
     walk = _Walk(installed)
-    walk.found.origins.append(Origin(str(path)))
-    if path.exists():
-        if not path.is_dir() and not path.is_file():
-            raise InputError(f"{path} is a pipe or a device. Save its text to a file, and give that.")
-        walk.add(path, named=True, picked=True)
-        return walk.found
-    matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob needs a fixed root)
-    if not matches and not missing_ok:
-        near = suggestion(path.name, [other.name for other in path.parent.glob("*")])
-        raise InputError(f"found no file or folder {path}.{near}")
+    if (name := as_typed(path)).startswith("hf://"):
+        from neurons.corpus.hub import download
+
+        snapshot = download(name)
+        walk.found.origins.append(Origin(name, snapshot.commit, snapshot.public))
+        matches = snapshot.files
+    elif path.exists():
+        if not (path.is_dir() or path.is_file() or path.is_fifo()):
+            raise InputError(f"{path} is a device or a socket. Give a file, a folder or a pipe.")
+        walk.add(
+            copies.drained(path, path.stat().st_ino) if path.is_fifo() else path, named=True, picked=True
+        )
+        matches = []
+    else:
+        matches = sorted(glob.glob(name, recursive=True))  # noqa: PTH207 (Path.glob needs a fixed root)
+        if not _is_in_home(path):  # keys and reports are never text to send
+            matches = [match for match in matches if not _is_in_home(Path(match))]
+        if not matches and not missing_ok:
+            near = suggestion(path.name, [other.name for other in path.parent.glob("*")])
+            raise InputError(f"found no file or folder {path}.{near}")
     for match in matches:  # `*.log` says which files are text, and `*` does not
         walk.add(Path(match), picked=bool(path.name.strip("*.")))
-    return walk.found
+    found = walk.found
+    found.origins[:] = found.origins or [Origin(name)]
+    if any(map(_is_readme, found.sources)) and _is_a_data_set(found.sources):
+        found.leave_out(_is_readme, "it describes the data beside it")
+    return found
+
+
+def _is_in_home(path: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(home()))
+
+
+def _is_readme(source: Source) -> bool:
+    return not source.named and bool(README.fullmatch(source.path.name))
+
+
+def _is_a_data_set(sources: list[Source]) -> bool:
+    """Whether there are only records, with at most a few scripts."""
+    others = [each for each in sources if not _is_readme(each)]
+    data = (each.size() for each in others if each.kind in RECORDS and not each.may_be_settings())
+    scripts = sum(each.size() for each in others if each.optional)
+    return all(each.kind in RECORDS or each.optional for each in others) and sum(data) > scripts
 
 
 def by_surprise(skipped: Mapping[Path, str]) -> list[tuple[Path, str]]:
@@ -158,16 +197,31 @@ class _Walk:
             self._seen.add(real)
             self._add_folder(path, real, foreign or (not picked and code.is_installed(path)))
         elif ".mds" in path.suffixes:
-            self.found.skipped[path] = f"an MDS shard with no {MDS_INDEX} beside it"
+            self.found.skip(path, f"an MDS shard with no {MDS_INDEX} beside it", missed=True)
         elif not path.is_file():
-            self.found.skipped[path] = "not a regular file"
+            self.found.skip(path, "not a regular file")
+        elif not named and METADATA.fullmatch(path.name):
+            self.found.skip(path, "it describes the text beside it")
         elif not kind:
-            self.found.skipped[path] = "not named as a known format"
-        elif kind == "code" and foreign:
-            self.found.skipped[path] = "installed code"
+            self.found.skip(path, "not named as a known format", missed=not (foreign or has_no_words(path)))
+        elif kind in ("code", "zip") and foreign:
+            self.found.skip(path, "installed code")
+        elif not picked and (lacking := lacking_extra(kind)):
+            self.found.skip(path, f"it {lacking}", missed=True)
+        elif kind == "zip":
+            self._seen.add(real)
+            self._add_archive(path, picked)
         else:
             self._seen.add(real)
             self.found.sources.append(Source(path, kind, named, optional=kind == "code" and not picked))
+
+    def _add_archive(self, path: Path, picked: bool) -> None:
+        try:
+            self.add(copies.unzipped(path), picked=True)
+        except InputError as error:
+            if picked:
+                raise
+            self.found.skip(path, reason_in(error, path), missed=True)
 
     def _add_folder(self, path: Path, real: str, foreign: bool) -> None:
         if _is_mds(path):
@@ -177,9 +231,28 @@ class _Walk:
             self.found.skipped[path] = "a folder of installed or compiled files"
         else:
             self._seen.add(os.path.realpath(home()))  # keys and reports are never text to send
-            for child in sorted(path.iterdir()):
-                if not child.name.startswith("."):
+            for child in _saved_files(path) or sorted(path.iterdir()):
+                if not child.name.startswith((".", "~$", "__MACOSX")):  # Office's locks, and a Mac's zip
                     self.add(child, foreign=foreign)
+
+
+def reason_in(error: InputError, path: Path) -> str:
+    """Its message, as the reason why that file is skipped."""
+    return re.sub("^is ", "", str(error).removeprefix(str(path)).lstrip(",: ").rstrip("."))
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    """`datasets` keeps the results of its own work beside these, in the same format."""
+    try:
+        files = [
+            folder / Path(each["filename"]).name
+            for each in json.loads((folder / SAVED_STATE).read_bytes())["_data_files"]
+        ]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    for file in (file for file in files if not file.is_file()):
+        raise InputError(f"{file} is missing. Copy the whole folder.")
+    return files
 
 
 def _is_mds(folder: Path) -> bool:

@@ -4,15 +4,16 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from decimal import Decimal
-from itertools import chain, islice, starmap, takewhile
+from itertools import chain, count, islice, starmap, takewhile
 from pathlib import Path
 from typing import Any
 
 import ijson
 
+from neurons.corpus.dialogue import as_turns
 from neurons.corpus.fields import TEXT, USUAL_NAMES
-from neurons.corpus.files import MAX_LINE_CHARS, read_lines, read_text, too_long
-from neurons.corpus.record import Record, field_name, make_record
+from neurons.corpus.record import Record, as_rows, field_name, make_record
+from neurons.corpus.text import MAX_LINE_CHARS, read_lines, read_text, too_long
 from protocol.errors import InputError
 
 MAX_NESTING = 64
@@ -20,11 +21,6 @@ WRAPPERS = ("data", "documents", "records", "rows", "items", "texts", "examples"
 VISIBLE = re.compile(r"[^\s\ufeff]")
 LINE = re.compile(rb"\s*\n|.+\n?")  # or a run of blank lines
 DECODER = json.JSONDecoder(strict=False)
-STRING = r'"(?:[^"\\]++|\\.)*+"'
-WHOLE_STRINGS = re.compile(rf'(?:[^"]++|{STRING})*+', re.DOTALL)
-LAX = re.compile(rf"{STRING}|-?Infinity|NaN|\ufeff|,(?=\s*\])", re.DOTALL)
-UNFINISHED = "-InfityNa, \t\n"  # what a chunk may end with in the middle of something LAX
-RISKY = re.compile(r"[\x00-\x1f]|\\u[dD][89a-fA-F]")  # ijson refuses the first, and hides a lone surrogate
 
 Event = tuple[str, Any]
 
@@ -33,7 +29,9 @@ def read_json_lines(path: Path, encoding: str | None) -> Iterator[Record]:
     where = ""
     for number, line in read_lines(path, encoding):
         if start := VISIBLE.search(line):
-            if start.group() == "[" and not where:  # one array, whatever the file's name says
+            if (
+                start.group() == "[" and not where and not as_turns("", line)
+            ):  # one array, whatever the file's name says
                 yield from read_json(path, encoding)
                 return
             where = f"{path}, line {number}"
@@ -81,7 +79,25 @@ def _unwrapped(parser: "_Parser", texts: set[str]) -> Iterator[Record]:
                 "document, put it in an array."
             )
     if not wraps:
-        yield _record(fields, where)
+        rows = _as_table(fields)
+        places = (f"{where}, row {at}" for at in count(1)) if rows else [where]
+        yield from map(_record, rows or [fields], places)
+
+
+def _as_table(fields: dict[str, Any]) -> list[Any] | None:
+    """The rows of a table that is one object, as pandas writes it: split, by columns or by index."""
+    values = list(fields.values())
+    match fields:
+        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+    if values and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
+        if all(map(str.isdigit, values[0])) or not USUAL_NAMES.isdisjoint(map(field_name, fields)):
+            return [{name: column[key] for name, column in fields.items()} for key in values[0]]
+        return values
+    if all(map(str.isdigit, fields)):  # a Series
+        return values
+    by_lists = as_rows(fields)
+    return by_lists if by_lists is not fields and any(isinstance(each[0], str) for each in values) else None
 
 
 class _Parser:
@@ -111,22 +127,18 @@ class _Parser:
         return builder.value, where
 
     def _events(self, chunks: Iterator[str]) -> Iterator[Event]:
-        found, rest, begun = ijson.sendable_list(), "", False
+        found, begun = ijson.sendable_list(), False
         parser = ijson.basic_parse_coro(found, multiple_values=True)
         try:
-            for chunk in chain(filter(None, chunks), [""]):
-                text = rest + chunk
-                whole = WHOLE_STRINGS.findall(text)[0].rstrip(UNFINISHED) if chunk else text
-                rest = text[len(whole) :]
-                for line in LINE.findall(LAX.sub(_strict, whole).encode(errors="surrogatepass")):
+            for chunk in chunks:
+                for line in LINE.findall(chunk.encode()):
                     parser.send(line)
                     yield from found
                     found.clear()
                     self._line, self._held = self._line + line.count(b"\n"), self._held + len(line)
-                if self._held + len(rest) > MAX_LINE_CHARS:
-                    self._line += rest.partition('"')[0].count("\n")
+                if self._held > MAX_LINE_CHARS:
                     raise too_long(self.where)
-                begun |= bool(VISIBLE.search(text))
+                begun |= bool(VISIBLE.search(chunk))
             if begun:
                 parser.close()
             yield from found
@@ -134,18 +146,11 @@ class _Parser:
             raise _broken(self.where, error) from None
 
 
-def _strict(lax: re.Match[str]) -> str:
-    """What Python's json writes and reads beyond the standard, as ijson wants it."""
-    if not lax[0].startswith('"'):
-        return "0.0" if lax[0][-1].isalpha() else ""
-    if not RISKY.search(lax[0]):
-        return lax[0]
-    return json.dumps(DECODER.decode(lax[0]), ensure_ascii=False) + "\n" * lax[0].count("\n")
-
-
 def _record(value: Any, where: str) -> Record:
     if isinstance(value, str):
         return Record({"text": value}, where)
+    if isinstance(value, list) and as_turns("", value):
+        value = {"messages": value}
     if not isinstance(value, dict):
         raise InputError(f'{where}: a record must be an object such as {{"text": "…"}}, or a string.')
     level: list[Any] = [value]
@@ -161,4 +166,7 @@ def _broken(where: str, error: Exception) -> InputError:
         return InputError(f"{where}: the record is nested over the cap of {MAX_NESTING} levels.")
     said = str(getattr(error, "msg", error)).partition("\n")[0].removesuffix(" starting at").rstrip(".")
     problem = "it is cut short" if "premature EOF" in said else said[:1].lower() + said[1:80]
-    return InputError(f"{where}: this is not valid JSON ({problem}). Fix or remove it.")
+    advice = (
+        "Write NaN as null, or save the file as JSON Lines" if "NaN" in str(error) else "Fix or remove it"
+    )
+    return InputError(f"{where}: this is not valid JSON ({problem}). {advice}.")

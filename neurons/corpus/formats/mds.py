@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from neurons.corpus.files import MAX_LINE_CHARS, read_bytes
+from neurons.corpus.files import read_bytes
+from neurons.corpus.kinds import MDS_INDEX
 from neurons.corpus.record import Record, Unreadable, make_record
-from neurons.corpus.sources import MDS_INDEX
+from neurons.corpus.text import MAX_LINE_CHARS
 from protocol.errors import InputError
 
 VERSION = 2
@@ -82,8 +83,8 @@ def _shard_path(folder: Path, shard: Shard) -> Path:
     path = next((folder / name for name in names if (folder / name).is_file()), None)
     if not path:
         raise InputError(f"the shard {folder / names[-1]} is missing. Copy the whole folder.")
-    if path != folder / names[0] and not (shard.compression or "").startswith(("gz", "zstd")):
-        raise InputError(f"{path} is compressed with {shard.compression}; only gz and zstd are read.")
+    if path != folder / names[0] and not (shard.compression or "").startswith(("gz", "zstd", "bz2")):
+        raise InputError(f"{path} is compressed with {shard.compression}; only gz, bz2 and zstd are read.")
     return path
 
 

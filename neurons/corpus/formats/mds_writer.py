@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from neurons.corpus.formats.mds import PROMPT_COLUMN, VERSION, Shard, ShardFile
-from neurons.corpus.sources import MDS_INDEX
+from neurons.corpus.kinds import MDS_INDEX
 from protocol.storage import write_atomic
 
 SHARD_BYTES = 64 << 20

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from neurons.corpus.files import read_lines
+from neurons.corpus.text import read_lines
 
 SPLIT_CHARS = 1 << 20  # a file with no blank line still has to fit in memory, and in a tokenizer
+Piece = tuple[str, str]  # text, and where it begins: "line 7"
 
 
-def read_paragraphs(path: Path, encoding: str | None) -> Iterator[tuple[str, int]]:
-    """Each document, and the line that it begins on."""
+def read_paragraphs(path: Path, encoding: str | None) -> Iterator[Piece]:
     lines: list[str] = []
     first = size = 0
     for number, raw in chain(read_lines(path, encoding), [(0, "")]):
         line = raw.removeprefix("\ufeff")  # files joined by `cat` keep their byte-order marks
         blank = not line or line.isspace()
         if lines and (blank or size >= SPLIT_CHARS):
-            yield "".join(lines).rstrip(), first
+            yield "".join(lines).rstrip(), f"line {first}"
             lines, size = [], 0
         if not blank:
             first = first if lines else number
@@ -25,14 +25,19 @@ def read_paragraphs(path: Path, encoding: str | None) -> Iterator[tuple[str, int
             size += len(line)
 
 
-def read_whole(path: Path, encoding: str | None) -> Iterator[tuple[str, int]]:
+def read_whole(path: Path, encoding: str | None) -> Iterator[Piece]:
     """The file with all its whitespace, unless it has nothing else."""
-    lines: list[str] = []
-    first, size = 1, 0
-    for number, line in chain(read_lines(path, encoding), [(0, "")]):
-        if not line or size >= SPLIT_CHARS:
-            if (text := "".join(lines)).strip():
-                yield text, first
-            lines, first, size = [], number, 0
-        lines.append(line)
-        size += len(line)
+    return joined(((line, f"line {number}") for number, line in read_lines(path, encoding)), "")
+
+
+def joined(pieces: Iterator[Piece], joint: str) -> Iterator[Piece]:
+    texts: list[str] = []
+    first, size = "", 0
+    for text, place in chain(pieces, [("", "")]):
+        if not text or size >= SPLIT_CHARS:
+            if (whole := joint.join(texts)).strip():
+                yield whole, first
+            texts, size = [], 0
+        first = first if texts else place
+        texts.append(text)
+        size += len(text)

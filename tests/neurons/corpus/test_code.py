@@ -81,14 +81,22 @@ def test_a_project_gives_what_people_wrote_and_says_what_it_left_out(project, tm
 
 
 @pytest.mark.parametrize("name", ["README.md", "requirements.txt", "node_modules/a/README.md", "page.json"])
-def test_a_folder_that_has_other_text_gives_only_that(project, name):
+def test_a_folder_that_has_other_text_gives_only_that_unless_it_is_the_lesser_part(project, name):
     (project / "tsconfig.base.json").unlink()
     (project / "package.json").unlink()
     tree(project, {name: '{"text": "Some words"}' if name.endswith(".json") else "Some words"})
+    with pytest.raises(InputError, match=r"more would be skipped than read.*--dataset\.domains"):
+        texts(project)
+    prose = "More words. " * 500 + "End."
+    tree(project, {"zoo.txt": prose})
     corpus = open_corpus(Dataset(path=[project]))
-    assert [document.text for document in corpus] == ["Some words"]
+    assert [document.text for document in corpus] == ["Some words", prose]
     assert "--dataset.domains" in corpus.skipped[project / "pkg/main.py"]
-    assert texts(project, project / "pkg") == texts(project, project / "pkg/main.py") == ["Some words", MAIN]
+    assert (
+        texts(project, project / "pkg")
+        == texts(project, project / "pkg/main.py")
+        == ["Some words", prose, MAIN]
+    )
 
 
 def test_a_domain_reads_code_beside_text_and_no_fixture_stops_it(project):

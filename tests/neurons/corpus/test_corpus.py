@@ -34,7 +34,9 @@ def test_a_glob_that_picks_files_by_name_reads_them_as_text(tmp_path):
     for name in ["a.log", "wiki_00", "b.txt"]:
         write_text(tmp_path / name, [f"from {name}"])
     assert texts(tmp_path / "*.log", tmp_path / "wiki_*") == ["from a.log", "from wiki_00"]
-    assert texts(tmp_path / "*") == texts(tmp_path / "*.*") == ["from b.txt"]
+    with pytest.raises(InputError, match=r"skipped than read: 26 bytes against 12, such as .*wiki_00"):
+        texts(tmp_path / "*")
+    assert texts(tmp_path / "*.*") == ["from b.txt"]
 
 
 def test_json_that_only_describes_a_corpus_is_left_out_unless_it_is_named(tmp_path):
@@ -52,10 +54,8 @@ def test_json_that_only_describes_a_corpus_is_left_out_unless_it_is_named(tmp_pa
     assert texts(root, field="name") == ["Some words", "my secret project"]
     assert prepare(Dataset(path=[root]), tmp_path / "out", "uint16").documents == 2
     assert len(open_corpus(Dataset(path=[root])).skipped) == 3
-    with pytest.raises(
-        InputError, match=r"no usable text.*--dataset.field can choose from license, homepage"
-    ):
-        texts(root / "d*.json")
+    with pytest.raises(InputError, match=r"no usable text.*--dataset.field can choose from text"):
+        texts(root / "v*.json")
 
 
 def test_a_subfolder_that_cannot_be_read_is_left_out(tmp_path, monkeypatch):

@@ -47,10 +47,10 @@ def test_inspect_counts_documents_bytes_tokens_and_what_it_skipped(data, expecte
 
 def test_inspect_says_why_things_were_skipped(tmp_path):
     write_text(tmp_path / "corpus/a.txt", ["Some words", "the"])
-    write_text(tmp_path / "corpus/b.docx", [])
+    write_text(tmp_path / "corpus/b.odt", [])
     output = run("logitnet", "data", "inspect", tmp_path / "corpus").stdout
     assert f"1 document under two tokens, first at {tmp_path}/corpus/a.txt, line 3" in output
-    assert "b.docx: not named as a known format" in output
+    assert "b.odt: not named as a known format" in output
 
 
 @pytest.mark.parametrize(

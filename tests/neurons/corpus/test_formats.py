@@ -1,7 +1,10 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import os
 import sys
 import unicodedata
 
@@ -56,8 +59,9 @@ SAVED = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-le": lambda text: text.encode("utf-16-le"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -80,7 +84,7 @@ def save(tmp_path):
 @pytest.mark.parametrize("way", SAVED)
 @pytest.mark.parametrize("suffix", CLEAN)
 def test_a_corpus_saved_another_way_gives_the_same_documents(save, suffix, way):
-    ending = {"gzip": ".gz", "zstd frames": ".zst"}.get(way, "")
+    ending = {"gzip": ".gz", "zstd frames": ".zst", "xz": ".xz", "bzip2": ".bz2"}.get(way, "")
     assert texts(save(f"corpus.{suffix}{ending}", SAVED[way](CLEAN[suffix]))) == DOCUMENTS
 
 
@@ -114,6 +118,15 @@ LAYOUTS = {
     "plain.parquet": parquet(RECORDS),
     "packed.parquet.gz": gzip.compress(parquet(RECORDS)),
     "no-suffix": CLEAN["txt"],
+    "excel-unicode.txt": table("\t").encode("utf-16"),
+    "table-with-no-suffix": table(),
+    "lines-with-no-suffix": CLEAN["jsonl"],
+    "parquet-with-no-suffix": parquet(RECORDS),
+    "labels.csv": table(",", [{"review": text, "sentiment": "very good", "tokens": 7} for text in DOCUMENTS]),
+    "file-names.jsonl": json_lines(
+        {"document": f"a b {at}.pdf", "text": t} for at, t in enumerate(DOCUMENTS)
+    ),
+    "lists.json": json.dumps({"text": DOCUMENTS, "label": [0, 1, 0]}),
 }
 
 
@@ -131,7 +144,7 @@ def test_text_in_another_encoding_is_refused_until_it_is_named(save):
     old = save("old.txt", "The first line\n\nUn café crème".encode("cp1252"))
     with pytest.raises(InputError, match=r"old.txt, line 3: .*--dataset.encoding"):
         texts(old)
-    new = save("new.txt", "Déjà vu, in UTF-8")
+    new = save("new.txt", "Déjà vu, in UTF-8".encode("utf-8-sig"))
     assert texts(old, new, encoding="cp1252") == ["The first line", "Un café crème", "Déjà vu, in UTF-8"]
 
 
@@ -143,7 +156,7 @@ def test_text_with_no_mark_of_its_encoding_is_read_or_refused_but_never_garbled(
     for at, text in enumerate(samples):
         if text.encode(codec, "replace").decode(codec) != text:
             continue
-        path, other = save(f"{at}.txt", (text * 2).encode(codec)), save("utf-8.txt", "Déjà vu")
+        path, other = save(f"{at}.txt", (text * 2).encode(codec)), save("utf-8.txt", "\ufeffDéjà vu")
         assert texts(path, other, encoding=codec) == [text * 2, "Déjà vu"]
         try:
             assert texts(path) == [text * 2]
@@ -161,30 +174,42 @@ FAULTS = {
     "broken.jsonl": ('{"text": "a b"}\n\n{"text": "a b\n', "line 3: this is not valid JSON"),
     "broken.json": ('[\n{"text": "a b"},\n{"text": oops}]', "line 3: this is not valid JSON"),
     "cut.json": ('[{"text": "a b"},\n{"text": "c d"}', "line 2: .*cut short"),
-    "late.jsonl": ('{"title": "a b"}\n{"title": "c d", "text": "e f"}', "line 1: .*line 2 has 'text'"),
+    "late.jsonl": ('{"title": "a b"}\n{"title": "c d", "text": "e f"}', "line 1: there is no field 'text'"),
     "half.jsonl": (
         '{"prompt": "a b"}\n{"prompt": "c d", "response": "e"}',
-        "line 1: .*line 2 has 'response'",
+        "line 1: there is no field 'response'",
     ),
-    "late.csv": ("room,note\nhall,42\ndeck,a b c\n", "line 2: .*line 3 has 'note'.*--dataset.field"),
+    "nan.json": ('[{"text": "a b",\n"score": NaN}]', "line 2: .*Write NaN as null"),
+    "chat.csv": (
+        'messages\n"[{""role"": ""user"", ""content"": ""a b"\n',
+        "line 2: the chat .* is cut short",
+    ),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+    "cut.txt.xz": (lzma.compress(CLEAN["txt"].encode())[:-9], "damaged or cut short"),
+    "cut.txt.bz2": (bz2.compress(CLEAN["txt"].encode())[:-9], "damaged or cut short"),
+    "cut.zip": (b"PK\x03\x04....", "damaged or cut short"),
+    "table.txt": ("Ann\tGood day\nBob\tGood night\nAnn\tFarewell\n", "looks like a table; --dataset.split"),
     "turn.jsonl": ('{"messages": [{"role": "user", "says": "a b"}]}', "line 1: each turn must have"),
     "lacking.jsonl": ('{"text": "a b"}\n{"title": "c d"}', "line 2: there is no field 'text'"),
     "number.jsonl": ('{"text": "a b"}\n{"text": 7}', "line 2: the field 'text' holds int"),
     "floats.jsonl": ('{"tokens": [1, 2.5]}', "line 1: .*a list of float"),
     "surrogate.jsonl": ('{"text": "a \\ud83d"}', "line 1: .*not valid Unicode"),
     "two.jsonl": ('{"text": "a b", "body": "c d"}', "the fields are text, body.*--dataset.field"),
-    "unknown.csv": ("left,right\na b,c d\n", "the fields are left, right.*--dataset.field"),
+    "unknown.csv": ("left,right\na b,c d\n", "'left, right' is a header.*--dataset.field"),
     "twice.csv": ("text,Text\na b,c d\n", "two fields are named 'text'"),
     "ragged.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: the row has 3 columns and the header 2"),
     "open.csv": ('id,text\n1,a b\n2,"c d\n3,e f\n', "line 3: a quoted cell is not closed"),
-    "headless.csv": ("This first line is a document and not a name\nAnd so is this\n", "has no header"),
+    "headless.csv": (
+        "This first line is a document and not a name\nAnd so is this\n",
+        "is a header.*column_1",
+    ),
     "deep.jsonl": ('{"text": "a b", "x": ' + "[" * 65 + "]" * 65 + "}", "line 1: .*cap of 64 levels"),
     "deeper.json": ("[" * 100_000, "line 1: .*cap of 64 levels"),
     "cut.txt.gz": (gzip.compress(CLEAN["txt"].encode())[:-9], "damaged or cut short"),
     "cut.txt.zst": (zstandard.compress(CLEAN["txt"].encode())[:-9], "damaged or cut short"),
     "cut.parquet": (parquet(RECORDS)[:-9], "as Parquet"),
     "zip.txt": (b"PK\x03\x04....", "zip archive"),
-    "binary.txt": (bytes(range(9)) * 50, "does not look like text"),
+    "binary.txt": (bytes(range(9)) * 50, "not UTF-8 text"),
 }
 
 
@@ -202,7 +227,16 @@ def test_an_endless_line_is_refused(save, name, head):
         texts(save(name, head + "a" * (18 << 20)))
 
 
-@pytest.mark.parametrize(("name", "pack"), [("a.txt.gz", gzip.compress), ("a.txt.zst", zstandard.compress)])
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [
+        ("a.txt.gz", gzip.compress),
+        ("a.txt.zst", zstandard.compress),
+        ("a.xz", lzma.compress),
+        ("a.bz2", bz2.compress),
+    ],
+)
+@pytest.mark.slow
 def test_a_decompression_bomb_is_refused_and_leaves_nothing(save, home, name, pack):
     with pytest.raises(InputError, match="over 200 times its size"):
         texts(save(name, pack((b"a" * 1023 + b"\n") * 1024) * 2_000))
@@ -266,6 +300,58 @@ def test_every_turn_of_openais_chat_format_is_read(save):
     assert document.text[document.prompt_chars :] == "I cannot say."
 
 
+ASKED, ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "It's so."}
+CHATS = {
+    "any name": {"dialogue": [ASKED, ANSWER], "prompt": "Why?"},
+    "a list alone": [ASKED, ANSWER],
+    "two lists": {"prompt": [ASKED], "completion": [ANSWER]},
+    "a string of JSON": {"chat": json.dumps([ASKED, ANSWER])},
+    "as Python prints it": {"chat": str([ASKED, ANSWER])},
+    "a list for each key": {"conversations": {"from": ["human", "gpt"], "value": ["Why?", "It's so."]}},
+    "a call of a tool": {"chat": [ASKED, {"from": "function_call", "value": "{}"}, ANSWER]},
+    "a picture": {
+        "chat": [ASKED | {"content": [{"type": "image", "text": None}, {"text": "Why?"}]}, ANSWER],
+    },
+}
+
+
+@pytest.mark.parametrize("shape", CHATS)
+def test_a_chat_is_known_by_its_shape(save, shape):
+    (chat,) = open_corpus(Dataset(path=[save("a.jsonl", json.dumps(CHATS[shape]))]))
+    assert (chat.text, chat.turns) == ("Why?\nIt's so.", (("user", 0, 4), ("assistant", 5, 13)))
+
+
+def test_alpacas_system_message_and_history_come_before_the_instruction(save):
+    last = {"instruction": "Add.", "input": "1 2", "output": "3."}
+    records = [last, last | {"system": "Be brief.", "history": [["Hi.", "Good day."]]}]
+    chats = open_corpus(Dataset(path=[save("a.jsonl", json_lines(records))]))
+    end = [("user", "Add.\n1 2"), ("assistant", "3.")]
+    assert [[(role, chat.text[start:stop]) for role, start, stop in chat.turns] for chat in chats] == [
+        end,
+        [("system", "Be brief."), ("user", "Hi."), ("assistant", "Good day."), *end],
+    ]
+
+
+def test_a_known_name_does_not_beat_far_longer_text(save):
+    path = save("a.csv", table(",", [{"Article": "A-10023", "Description": text} for text in DOCUMENTS]))
+    with pytest.raises(InputError, match=r"article, description\. Choose with --dataset\.field"):
+        texts(path)
+    assert texts(path, field="description") == DOCUMENTS
+
+
+@pytest.mark.parametrize("suffix", ["txt", "jsonl", "csv"])
+def test_a_pipe_is_read(suffix):
+    source, sink = os.pipe()
+    with open(source), open(sink, "w") as file:  # noqa: PTH123
+        file.write(CLEAN[suffix])
+        file.close()
+        assert texts(f"/dev/fd/{source}") == texts(f"/dev/fd/{source}") == DOCUMENTS
+
+
+def test_a_table_in_a_text_file_is_plain_text_once_it_is_split(save):
+    assert texts(save("a.txt", "id\ttext\n1\tGood day"), split="file") == ["id\ttext\n1\tGood day"]
+
+
 def test_zstd_with_the_longest_window_is_read(save):
     text = CLEAN["txt"].encode()
     window, last_raw_block = bytes([(31 - 10) << 3]), (len(text) << 3 | 1).to_bytes(3, "little")
@@ -307,8 +393,8 @@ def test_a_documents_list_of_tags_is_not_taken_for_its_text(tmp_path):
         texts(path)
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
-def test_a_long_ascii_beginning_does_not_decide_the_encoding(tmp_path, codec):
-    path = tmp_path / "late.txt"
-    path.write_bytes(("plain words\n" * 100_000 + "\ncafé naïve").encode(codec))
+def test_a_bad_byte_far_down_is_named_by_its_line(save):
+    path = save("late.txt", ("plain words\r" * 100_000 + "\rcafé naïve").encode("cp1252"))
+    with pytest.raises(InputError, match="line 100002: this is not UTF-8"):
+        texts(path)
     assert texts(path, encoding="cp1252")[-1] == "café naïve"

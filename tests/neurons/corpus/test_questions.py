@@ -1,3 +1,4 @@
+import pyarrow.parquet
 import pytest
 
 from neurons.config.dataset import Dataset
@@ -72,9 +73,9 @@ def test_a_files_numeric_answers_are_all_read_in_one_way(tmp_path, answers, expe
     ("change", "message"),
     [
         ({"answer": "C"}, "names none of the 2 choices"),
-        ({"answer": 2}, "its index from 0"),
+        ({"answer": 3}, "its index from 0"),
+        ({"answer": 2}, "count from 0, or all from 1"),
         ({"answer": None}, "the answer must be text"),
-        ({"answer": "1", "choices": ["1", "2"]}, "Give its letter"),
         ({"answer": "us", "choices": ["US", "Us"]}, "names none"),
         ({"choices": ["red"]}, "needs 2 to 26 choices"),
         ({"choices": "red, blue"}, "must be a JSON list"),
@@ -86,6 +87,35 @@ def test_a_bad_question_is_named_by_its_line(tmp_path, change, message):
     good = {"question": "Sky?", "choices": ["red", "blue"], "answer": "B"}
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         read_questions(write_records(tmp_path / "q.jsonl", [good, good | change]), None)
+
+
+def test_answers_that_count_from_one_are_all_read_so(tmp_path):
+    rows = ["question,A,B,C,answer", "Sky?,blue,red,tan,1", "Sand?,blue,tan,red,2", "1 + 2?,1,5,3,3"]
+    (path := tmp_path / "q.csv").write_text("\n".join(rows))
+    assert [question.answer for question in read_questions(path, None)] == [0, 1, 2]
+
+
+def test_a_number_that_is_one_choices_text_and_anothers_index_is_refused(tmp_path):
+    record = {"question": "How many?", "choices": ["1", "2"], "answer": "1"}
+    with pytest.raises(InputError, match="one choice's text and another's index"):
+        read_questions(write_records(tmp_path / "q.jsonl", [record]), None)
+
+
+@pytest.mark.parametrize("name", ["passage", "article", "context"])
+def test_a_question_is_asked_with_its_passage(tmp_path, name):
+    record = {name: "It is noon.", "question": "Sky?", "options": ["red", "blue"], "answer": "B"}
+    (question,) = read_questions(write_records(tmp_path / "q.jsonl", [record]), None)
+    assert question.text == "It is noon.\nSky?"
+
+
+def test_the_nulls_with_which_parquet_fills_a_short_question_are_no_choices(tmp_path):
+    options = [{"A": "red", "B": "blue"}, {"A": "red", "B": "blue", "C": "tan"}]
+    table = pyarrow.table({"question": ["Sky?", "Sand?"], "options": options, "answer": ["B", "C"]})
+    pyarrow.parquet.write_table(table, tmp_path / "q.parquet")
+    assert read_questions(tmp_path / "q.parquet", None) == [
+        SKY,
+        Question("q", "Sand?", ("red", "blue", "tan"), 2),
+    ]
 
 
 def test_a_stray_file_beside_questions_and_text_is_skipped(tmp_path):

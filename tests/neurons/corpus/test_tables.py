@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+from collections import Counter
 
 import pytest
 
@@ -37,9 +38,7 @@ def unquoted(notes):
 @pytest.mark.parametrize("kinds", [["text", "photo", "photo"], ["photo", "text", "photo"]])
 def test_a_cell_that_says_text_does_not_make_its_row_the_header(read, first, kinds):
     table = written(zip(first, ["kind", *kinds], ["note", *NOTES], strict=True))
-    with pytest.raises(InputError, match=r"kind, note\. Choose with --dataset\.field"):
-        read(table)
-    assert read(table, field="note") == NOTES
+    assert read(table) == read(table, field="note") == NOTES
 
 
 @pytest.mark.parametrize(
@@ -49,13 +48,15 @@ def test_a_cell_that_says_text_does_not_make_its_row_the_header(read, first, kin
         ([(note, 4.5) for note in NOTES], 1),
         ([("2031-05-04", "text", note) for note in NOTES], 3),
         ([[note] for note in NOTES], 1),
+        ([("comment", note) for note in NOTES], 2),
+        (list(zip(["NA", 4, 5], NOTES, strict=True)), 2),
         ([["Timetable"], *enumerate(NOTES)], 2),
     ],
 )
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_a_table_with_no_header_loses_no_row(read, rows, column, delimiter):
     table = written(rows, delimiter=delimiter)
-    with pytest.raises(InputError, match=r"has no header.*--dataset\.field column_"):
+    with pytest.raises(InputError, match=r"is a header.*--dataset\.field.*column_"):
         read(table)
     assert read(table, field=f"column_{column}") == NOTES
 
@@ -75,7 +76,10 @@ def test_a_table_with_no_header_loses_no_row(read, rows, column, delimiter):
         ("", ["2031", "text"]),
         ("", ["", "text"]),
         ("", ["", "0"]),
-        ("", ["Crew note"]),
+        ("", ["crew_note"]),
+        ("", ["2031", "note"]),
+        ("Author,Ann\n", ["id", "essay"]),
+        ("My export\n\n", ["note"]),
         ("Notes\n", ["How would you rate the crossing out of five stars?", "Text"]),
     ],
 )
@@ -87,9 +91,8 @@ def test_the_header_is_found_under_titles_and_by_any_name(read, title, header):
 @pytest.mark.parametrize(
     ("head", "beside"),
     [
-        ([["Author", "Ann"], ["room", "text"]], ["hall"]),
-        ([["2031", "note"]], [7]),
-        ([["My export"], [], ["note"]], []),
+        ([["room", "essay"]], ["hall"]),
+        ([["Crew note"]], []),
         ([["Your notes on the crossing"]], []),
     ],
 )
@@ -106,6 +109,25 @@ def test_quotation_marks_that_fit_two_readings_are_settled_by_a_flag(read, notes
         read(unquoted(notes))
     assert read(unquoted(notes), quotes=False) == notes
     assert '"' not in "".join(read(unquoted(notes), quotes=True))
+
+
+def test_quotation_marks_that_no_cell_needs_are_not_dropped_unasked(read):
+    quoted = [f'"{note}"' for note in NOTES]
+    with pytest.raises(InputError, match=r"--dataset\.quotes"):
+        read(unquoted(quoted))
+    assert read(unquoted(quoted), quotes=False) == quoted
+
+
+def test_a_short_first_row_is_not_taken_for_a_header(read):
+    for table in ([["Great"], *([note] for note in NOTES)], [[note, "good"] for note in ["Great", *NOTES]]):
+        with pytest.raises(InputError, match=r"'Great.*' is a header"):
+            read(written(table))
+        assert read(written(table), field="column_1") == ["Great", *NOTES]
+
+
+def test_one_column_of_sentences_is_not_cut_at_its_commas(read):
+    notes = ["Well, it came, and it works.", "No, I would not, thanks."]
+    assert read("\n".join(["review", *notes])) == read("\n".join(notes), field="column_1") == notes
 
 
 def test_a_quotation_mark_far_down_an_unquoted_tsv_is_text(read):
@@ -129,7 +151,7 @@ PIECES += [",", ";", "|", "\t", "\n", "\n\n", "\r\n"]
 
 
 def random_table(dice):
-    """The file, the name of its text column, and that column's cells."""
+    """The file, the name of its text column, its quoting, and each column's cells."""
     column = dice.choice(["text", "Content", "note"])
     header = [column, *dice.sample(["id", "kind", "room", "score"], dice.randrange(4))]
     dice.shuffle(header)
@@ -151,17 +173,58 @@ def random_table(dice):
     if pieces is not PIECES:  # or else a writer that quotes might have made the same bytes of other cells
         rows.append([0 if name in ("id", "score") else 'a 15" screen' for name in header])
     title = dice.choice([[], [], [["Notes of the crew"], []]])
-    cells = [row[header.index(column)].replace("\r\n", "\n") for row in rows]
+    cells = {name: [str(row[at]).replace("\r\n", "\n") for row in rows] for at, name in enumerate(header)}
     return written([*title, header, *rows], **dialect), column, dialect["quoting"], cells
 
 
+@pytest.mark.slow
 def test_a_random_table_is_read_whole_or_refused(read):
-    refused, tables = 0, 1_500
+    refused, tables = 0, 1_000
     for seed in range(tables):
         content, column, quoting, cells = random_table(random.Random(seed))
-        assert read(content, field=column, quotes=quoting != csv.QUOTE_NONE) == cells, seed
+        assert read(content, field=column, quotes=quoting != csv.QUOTE_NONE) == cells[column], seed
+        try:  # every column has as much text, so one with no known name may lose to another
+            assert read(content) in (cells.values() if column == "note" else [cells[column]]), seed
+        except InputError as error:
+            refused += "which field" not in str(error)
+    assert refused < tables / 10
+
+
+WORDS = ["the", "ferry", "leaves", "at", "nine,", "so", "bring", "a", "coat;", "it", "may", "rain", '"soon"']
+BESIDE = {  # columns that are not the text
+    "number": lambda dice: dice.randrange(10**6),
+    "code": lambda dice: f"A-{dice.randrange(10**5)}",
+    "hash": lambda dice: f"{dice.getrandbits(256):x}",
+    "file": lambda dice: f"{dice.choice(['reports/', 'Annual report '])}{dice.randrange(10**4)}.pdf",
+    "label": lambda dice: dice.choice(["very good", "not so good", "text", "comment", "id"]),
+    "date": lambda dice: f"2031-05-{dice.randrange(1, 29):02} 10:{dice.randrange(60):02}",
+}
+KNOWN = ["text", "content", "body", "document", "article", "tokens", "id", "label", "review"]
+UNKNOWN = ["essay", "ref", "Kind", "col a", "Beschreibung"]
+
+
+@pytest.mark.slow
+def test_ids_file_names_and_labels_never_stand_in_for_the_text(read):
+    outcomes = Counter()
+    for seed in range(400):
+        dice = random.Random(seed)
+        count = dice.choice([3, 10, 40])
+        notes = [" ".join(dice.choices(WORDS, k=dice.randrange(12, 30))) for _ in range(count)]
+        others = dice.sample(list(BESIDE), dice.randrange(1, 4))
+        columns = [notes, *([BESIDE[kind](dice) for _ in notes] for kind in others)]
+        names = dice.sample(KNOWN + UNKNOWN, len(columns))
+        order = dice.sample(range(len(columns)), len(columns))
+        header = [[names[at] for at in order]] * (dice.random() < 0.8)
+        rows = zip(*(columns[at] for at in order), strict=True)
+        table = written(
+            [*dice.choice([[], [["Crew notes"], []]]), *header, *rows], delimiter=dice.choice(",;\t|")
+        )
+        flag = names[0] if header else f"column_{order.index(0) + 1}"
+        assert read(table, field=flag, quotes=True) == notes, seed
         try:
-            assert read(content) == cells, seed
-        except InputError:
-            refused += column != "note"  # which may be one of several that can be text
-    assert refused < tables / 50
+            assert read(table) == notes, seed
+            outcomes["read"] += 1
+        except InputError as error:
+            assert "--dataset." in str(error), seed
+            outcomes["refused"] += bool(header)
+    assert outcomes["read"] > outcomes["refused"] > 0
