@@ -27,4 +27,5 @@ def bind_free(bind: Callable[[str, int], T], ip: str, port: int | None, first: i
                     f"cannot listen on {ip}, port {candidate}: {error.strerror}. Give --{section}.ip one of "
                     f"this machine's addresses or 0.0.0.0, and check --{section}.port."
                 ) from None
-    raise InputError(f"port {port} is in use. Choose another with --{section}.port, or leave the flag out.")
+    otherwise = ", or leave the flag out" if first else ""
+    raise InputError(f"port {port} is in use. Choose another with --{section}.port{otherwise}.")
