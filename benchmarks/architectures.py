@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks.harness import print_table
 from benchmarks.tiny_configs import SWITCH, VARIANTS, VOCABULARY, WINDOW, tiny_config
-from neurons.model.transformers import half_weights, loading, tuning
+from neurons.model.transformers import half_weights, loading, probe, tuning
 from neurons.sampling.rows import Row
 from neurons.scoring.bits import bits
 from protocol.errors import InputError
@@ -87,7 +87,7 @@ def taken_for_large(home):
         patch.object(loading, "LARGE_WEIGHTS", -1),
         patch.object(half_weights, "LEAST_WEIGHTS", 0),
         patch.object(tuning, "LEAST_WIDTH", 0),
-        patch.object(loading, "TEXT", loading.TEXT[:WINDOW]),
+        patch.object(probe, "TEXT", probe.TEXT[:WINDOW]),
     ):
         yield
 

@@ -73,7 +73,8 @@ def _window(model: Backend, challenge: Challenge, findings: Findings) -> None:
 
 
 def _precision(model: Backend, findings: Findings) -> None:
-    loss, device = model.precision_loss, "gpu" if model.offloaded else str(model.device)
+    offloaded = model.gpu_bytes is not None and model.device.type == "cpu"  # by llama.cpp
+    loss, device = model.precision_loss, "gpu" if offloaded else str(model.device)
     findings.figures |= {"precision": model.precision, "device": device}
     findings.add(
         "Precision",

@@ -73,7 +73,7 @@ class CoreServer(Command):
                 model = load_model(name, self.neuron)
                 worker = Worker()
                 stack.callback(worker.stop)
-                service = ModelService(declared, model, worker)
+                service = ModelService(declared, model, worker, self.neuron.cache_bytes)
             details, service.responder.observe = (
                 ", ".join([model.precision, *model.origin]),
                 loss_observer(metrics),

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from neurons.config.caller import Address, HotkeyAddress
 from neurons.config.common import Compute, IpAddress, Port
@@ -35,6 +43,9 @@ class ServerNeuron(Compute):
     and no charter, score alone."""
     quota_bytes: NonNegativeInt | None = None
     """What one listed caller may have scored, in all. Left out, 2,000,000; but under a charter, no limit."""
+    cache_bytes: Annotated[ByteSize, Field(ge=1 << 20)] | None = None
+    """The most KV cache for streams and generations, such as 8GB. Left out, 70% of what a GPU has free once
+    the model is loaded; on a CPU, 2 GiB or 8,192 tokens' worth, whichever is more."""
     blacklist: Blacklist = Blacklist()
     local_train: bool = False
     """While idle, train a copy on --dataset.path, and serve it once its held-out loss is lower."""

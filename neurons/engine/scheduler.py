@@ -12,12 +12,11 @@ from contextlib import closing
 from neurons.engine.sequence import Batch, Request, Sequence
 from neurons.engine.worker import GENERATION, URGENT, Worker, tier
 from neurons.model.backend import Backend
-from neurons.model.devices import free_bytes
 from utils.jobs import Job, once
 
-# The budget is this many bytes, or this many tokens and rows of recurrent state if a large model's take more.
+# A CPU's budget is this many bytes, or this many tokens and rows of recurrent state if those take more.
 CACHE_BYTES, CACHE_TOKENS, CACHE_ROWS = 2 << 30, 8_192, 64
-FREE_SHARE = 0.7  # but no more than this much of what a GPU has left; the rest is for the passes
+FREE_SHARE = 0.7  # a GPU's is this much of what it has left; the rest is for the passes
 HEADROOM = 64  # columns of cache set aside, at first and each time that they run out
 MAX_GENERATIONS = 64  # running at once, which bounds the length of a pass
 LEAST_RIDERS = 4  # rows of generation that may join a pass of streams, or half as many as it has
@@ -27,9 +26,9 @@ WAIT_SECONDS, WAIT_SECONDS_A_TOKEN = 1.0, 0.002  # before a stream that is short
 
 
 def cache_limit(model: Backend) -> int:
-    needed = model.cache_bytes(1, CACHE_TOKENS) + model.cache_bytes(CACHE_ROWS, 0)
-    wanted, free = max(CACHE_BYTES, needed), free_bytes(model.device)
-    return wanted if free is None else min(wanted, int(FREE_SHARE * free))
+    if model.gpu_bytes is not None:
+        return int(FREE_SHARE * model.gpu_bytes)
+    return max(CACHE_BYTES, model.cache_bytes(1, CACHE_TOKENS) + model.cache_bytes(CACHE_ROWS, 0))
 
 
 class Scheduler:
@@ -164,10 +163,8 @@ class Scheduler:
         self.schedule()
 
     def _merge_if_it_pays(self) -> None:
-        """Where each batch takes a pass of its own, generations join by being read again together."""
-        requests = [
-            each for each in self._requests if each.rank == GENERATION and not each.model.shares_steps
-        ]
+        """Where each batch adds to the time of a step, generations join by being read again together."""
+        requests = [each for each in self._requests if each.rank == GENERATION and not each.model.paged]
         batches = {sequence.batch for request in requests for sequence in request.sequences if sequence.batch}
         running = [sequence for batch in batches for sequence in batch.live]
         waiting = [sequence for request in requests for sequence in request.unread]

@@ -103,7 +103,7 @@ class Batch:
 
     def takes(self, sequence: Sequence) -> bool:
         lengths = [len(each.tokens) for each in (*self.sequences, sequence)]
-        is_full = self.model.shares_steps and self.rows == PAGED_ROWS
+        is_full = self.model.paged and self.rows == PAGED_ROWS
         return not is_full and self.model.shares_cache(min(lengths), max(lengths))
 
     def next_step(self) -> Step:
@@ -111,7 +111,7 @@ class Batch:
         tokens = np.array([each.tokens[-1] for each in self.sequences])
         keep = np.array([each.batch is self for each in self.sequences])
         self.sequences = self.live
-        if self.model.shares_steps:  # on a paged cache, a row that ends gives its pages back
+        if self.model.paged:  # a row that ends gives its pages back
             self.rows = len(self.sequences)
         return Step(self.decoder, tokens, keep)
 

@@ -66,10 +66,11 @@ class Backend(ABC):
     cache_bytes_per_token: int
     state_bytes_per_row: int = 0  # recurrent state, which does not grow with the row
     device: torch.device
-    offloaded: bool = False  # whether another library runs it on a GPU, and leaves its logits on `device`
     precision: str  # its arithmetic, in a few words
     precision_loss: float = 0.0  # the nats a token that this loses against float32
     shares_steps: bool = False  # whether `step_together` is quicker than a step of each
+    paged: bool = False  # whether a row's cache is freed as soon as it ends
+    gpu_bytes: int | None = None  # what its GPUs had free once it was loaded; None on a CPU
     commit: str | None = None  # of the hub repository that it was read from
     base: str | None = None  # the model that an adapter was merged into, with its commit
     sources: Sequence[str | Path] = ()  # of its weights: commits on the hub, and files on this machine

@@ -30,6 +30,17 @@ def free_bytes(device: torch.device) -> int | None:
     return None
 
 
+def gpus_named(device: torch.device) -> list[torch.device]:
+    """`cuda` with no number names them all."""
+    is_all = device == torch.device("cuda")
+    return [torch.device("cuda", n) for n in range(torch.cuda.device_count())] if is_all else [device]
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the device is at fault, and not what it was asked to compute."""
+    return isinstance(error, torch.AcceleratorError) or is_out_of_memory(error)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an error of its own for it. MPS and the CPU raise a RuntimeError."""
     phrases = ("out of memory", "can't allocate memory", "Invalid buffer size")

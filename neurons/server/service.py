@@ -20,9 +20,12 @@ DEFAULT_ROWS, DEFAULT_PASSES = 16, 75  # a default stream costs about this many 
 class ModelService:
     """A model under the name that it is declared by."""
 
-    def __init__(self, name: str, model: Backend, worker: Worker) -> None:
+    def __init__(self, name: str, model: Backend, worker: Worker, cache_bytes: int | None = None) -> None:
         self.model, self.vocabulary, self._worker = name, model.tokenizer.vocabulary, worker
-        self.responder, self.scheduler = Responder(model), Scheduler(worker, cache_limit(model))
+        self.responder, self.scheduler = (
+            Responder(model),
+            Scheduler(worker, cache_bytes or cache_limit(model)),
+        )
         self.generator = GenerationService(model, self.scheduler)
 
     def swap(self, model: Backend) -> None:

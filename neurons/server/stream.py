@@ -63,7 +63,7 @@ class ServerStream(Request):
             torch.softmax(shares, -1, out=shares)
             full = shares[:, :whole].unflatten(1, (-1, vocabulary.width)).sum(-1)
             sums.append(torch.cat([full, shares[:, whole:].sum(-1, True)], 1))
-        totals = torch.cat(sums).clamp_min(1e-37).log()
+        totals = torch.cat(sums).clamp_min(1e-37).log().cpu()  # the turn's one transfer from a GPU
         require_finite(totals)
         with suppress(InvalidStateError):  # the caller has gone
             self._buckets.set_result(_halves(totals))

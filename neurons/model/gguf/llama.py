@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
+from llama_cpp._ggml import libggml
 from numpy.typing import NDArray
 
 BATCH_TOKENS = 256
 CELL_STEP = 256  # llama.cpp rounds each sequence's cache up to a multiple of this
 SAFE_CHARS = 8_192  # in a much longer text, one long word overflows the stack of its tokenizer
 _ERROR_LEVEL = 4
+_GPU_KINDS = (1, 2)  # ggml's for a GPU with its own memory, and for one that shares the host's
+_NO_DEVICES = (ctypes.c_void_p * 1)()
 _ORIGINAL_WINDOW = "rope.scaling.original_context_length"
 
 _errors: deque[str] = deque(maxlen=16)
@@ -55,6 +58,8 @@ class LlamaModel:
         params = llama_cpp.llama_model_default_params()
         for name, value in settings.items():
             setattr(params, name, value)
+        if not params.n_gpu_layers:  # or llama.cpp would still send large products to any GPU
+            params.devices = ctypes.addressof(_NO_DEVICES)
         _errors.clear()
         pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
@@ -91,6 +96,19 @@ class LlamaModel:
         value: Any = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), value, len(value))
         return str(value.value, errors="replace")
+
+
+def gpu_free_bytes() -> list[int]:
+    """For each GPU, in llama.cpp's order. As it does, this prefers those with memory of their own."""
+    libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    found: dict[int, list[int]] = {}
+    for at in range(libggml.ggml_backend_dev_count()):
+        device = ctypes.c_void_p(libggml.ggml_backend_dev_get(ctypes.c_size_t(at)))
+        if (kind := libggml.ggml_backend_dev_type(device)) in _GPU_KINDS:
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            libggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+            found.setdefault(kind, []).append(free.value)
+    return found[min(found)] if found else []
 
 
 def render_builtin(template: str, messages: Sequence[Mapping[str, str]], asks: bool) -> str | None:

@@ -9,7 +9,7 @@ import llama_cpp
 from neurons.config.common import Compute
 from neurons.model.failures import explained
 from neurons.model.gguf.backend import GgufBackend
-from neurons.model.gguf.llama import LlamaModel
+from neurons.model.gguf.llama import LlamaModel, gpu_free_bytes
 from neurons.model.gguf.tokenizer import GgufTokenizer
 from neurons.model.gguf.trial import require_sound
 from neurons.model.hub import Repository
@@ -31,7 +31,9 @@ def load_gguf(name: str, compute: Compute) -> GgufBackend:
         model = LlamaModel(path, **placement)
         tokenizer = GgufTokenizer(name, path, model)
         backend = GgufBackend(model, tokenizer, _quantisation(model))
-    backend.commit, backend.offloaded = file.commit, bool(placement["n_gpu_layers"])
+    backend.commit = file.commit
+    if placement["n_gpu_layers"] and (free := gpu_free_bytes()):
+        backend.gpu_bytes = free[placement["main_gpu"]] if "main_gpu" in placement else sum(free)
     backend.sources = [file.commit] if file.commit else file.parts
     return backend
 

@@ -14,11 +14,13 @@ from torch.nn import functional
 
 from neurons.model.backend import Backend, Consumer, Decoder, Places, Step, Window
 from neurons.model.cores import dismiss_team, share_cores
-from neurons.model.devices import is_out_of_memory
+from neurons.model.devices import free_bytes, is_out_of_memory
 from neurons.model.tokenizer import Tokenizer
 from neurons.model.transformers.decoder import CachedDecoder
 from neurons.model.transformers.fused.architectures import join_projections
 from neurons.model.transformers.fused.decoder import FusedRunner
+from neurons.model.transformers.joined import JoinedDecoder, can_join, step_joined
+from neurons.model.transformers.probe import probe_ids
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
 from neurons.model.transformers.tuning import Tuning, apply
 from utils.jobs import Job
@@ -43,7 +45,13 @@ class TransformersBackend(Backend):
             runner.model.register_forward_pre_hook(lambda *_: share_cores())
         self._fused = FusedRunner.of(runner, tuning.cache)
         if self._fused:
-            self.shares_steps, self.cache_bytes_per_token = True, self._fused.cache_bytes_per_token
+            self.shares_steps = self.paged = True
+            self.cache_bytes_per_token = self._fused.cache_bytes_per_token
+        elif free_bytes(self.device) is not None:
+            self.shares_steps = can_join(runner, probe_ids(tokenizer))
+            used = {self.device, *(weight.device for weight in runner.model.parameters())}
+            free = [count for count in map(free_bytes, used) if count is not None]
+            self.gpu_bytes = len(free) * min(free)  # each holds the cache of its own layers
 
     def with_weights(self, model: Any) -> "TransformersBackend":
         """A tuned copy of a plain transformers model, which is left as it is."""
@@ -59,7 +67,8 @@ class TransformersBackend(Backend):
     def prefill(self, rows: Sequence[Sequence[int]], capacity: int) -> Job[Decoder]:
         if self._fused:
             return self.within_memory(partial(self._fused.prefill, rows))
-        return self.within_memory(lambda: CachedDecoder.prefill(self.runner, rows, capacity))
+        kind = JoinedDecoder if self.shares_steps else CachedDecoder
+        return self.within_memory(lambda: kind.prefill(self.runner, rows, capacity))
 
     def shares_cache(self, shortest: int, longest: int) -> bool:
         """Where the model pads, and they are on the same side of its switch."""
@@ -70,6 +79,8 @@ class TransformersBackend(Backend):
     def step_together(self, steps: Sequence[Step]) -> None:
         if self._fused:
             self._fused.step(steps)
+        elif self.shares_steps:
+            step_joined(steps)
         else:
             super().step_together(steps)
 

@@ -1,5 +1,6 @@
 """Reading a transformers model's files, with one clear line for each way that fails."""
 
+import gc
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -61,7 +62,7 @@ class Checkpoint:
         else:
             tokenizer = _read_tokenizer(self._base, self._trusted)
         tokenizer.choose_bos(self._bos)
-        if self.adapters and "device_map" not in options:
+        if self.adapters and options.get("dtype") == "auto":
             options["dtype"] = torch.float32  # half precision would round a small update away
         with ExitStack() as stack:
             base = self._base
@@ -73,6 +74,7 @@ class Checkpoint:
             model = _read_weights(base, self._auto_class(config), self._trusted, **options)
         for adapter in self.adapters:
             model = adapter.merge_into(model, self._base.name)
+            gc.collect()  # peft's wrappers, or they would keep these weights beside their tuned copies
             logger.info(f"Merged the adapter {adapter.name} into {self.base}.")
         return model, tokenizer
 

@@ -1,7 +1,7 @@
 """Rows that grow a token at a time, over a KV cache that is allocated ahead."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -56,13 +56,13 @@ class CachedDecoder:
     def __init__(
         self, runner: ModelRunner, batch: PaddedBatch, slots: NDArray[np.int64], states: Tensor
     ) -> None:
-        self._runner = runner
-        self._batch = batch
-        self._slots = slots  # where each row lies in the batch
+        self.runner, self.batch = runner, batch
+        batch.mask = batch.mask.cpu()  # where reading it does not wait for a GPU
+        self.slots = slots  # where each row lies in the batch
         self._predict(states)
 
-    @staticmethod
-    def prefill(runner: ModelRunner, rows: Sequence[Sequence[int]], capacity: int) -> Job["CachedDecoder"]:
+    @classmethod
+    def prefill(cls, runner: ModelRunner, rows: Sequence[Sequence[int]], capacity: int) -> Job[Self]:
         """Rows of like length go through together, so that little work is spent on padding."""
         lengths = [len(row) for row in rows]
         resumes = runner.has_cache
@@ -77,43 +77,45 @@ class CachedDecoder:
             if resumes:
                 _absorb(whole, part, sum(map(len, states)), capacity if runner.plain_cache else None)
             states.append(last[:, 0])
-        return CachedDecoder(runner, whole, np.argsort(order), torch.cat(states))
+        return cls(runner, whole, np.argsort(order), torch.cat(states))
 
     @torch.inference_mode()
     def step(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> None:
-        batch, slots = self._batch, self._slots[keep]
+        ids = self.extend(tokens, keep).to(self.runner.device)
+        self._predict(self.runner.run(ids, self.batch, use_cache=True)[:, 0])
+
+    def extend(self, tokens: NDArray[np.integer], keep: NDArray[np.bool_]) -> Tensor:
+        """Drop the rows that are not kept. Gives the others' tokens in the batch's order, [rows, 1]."""
+        batch, slots = self.batch, self.slots[keep]
         if not keep.all():
             # The last rows move into the gaps, so that the rest of the cache is not copied.
             sources = np.arange(len(slots))
             moved, gaps = slots >= len(slots), np.setdiff1d(sources, slots)
             sources[gaps] = slots[moved]
             slots[moved] = gaps
-            index = torch.from_numpy(sources).to(batch.mask.device)
-            batch.cache.reorder_cache(index)
-            batch.mask = batch.mask[index]
-        self._slots = slots
+            batch.cache.reorder_cache(torch.from_numpy(sources).to(self.runner.device))
+            batch.mask = batch.mask[sources]
+        self.slots = slots
         ids = np.empty((len(slots), 1), np.int64)
         ids[slots, 0] = tokens[keep]
         batch.mask = torch.nn.functional.pad(batch.mask, (0, 1), value=1)
-        self._predict(
-            self._runner.run(torch.from_numpy(ids).to(batch.mask.device), batch, use_cache=True)[:, 0]
-        )
+        return torch.from_numpy(ids)
 
     @torch.inference_mode()
     def grow(self, capacity: int) -> None:
-        layers = self._batch.cache.layers if self._runner.plain_cache else []
+        layers = self.batch.cache.layers if self.runner.plain_cache else []
         for at, layer in enumerate(layers):
-            layers[at] = PreallocatedCacheLayer(layer, len(self._slots), self.columns, capacity)
+            layers[at] = PreallocatedCacheLayer(layer, len(self.slots), self.columns, capacity)
             layers[at].fill(0, layer)
 
     @torch.inference_mode()
     def _predict(self, states: Tensor) -> None:
-        batch, switch = self._batch, self._runner.switch
+        batch, switch = self.batch, self.runner.switch
         self.columns = batch.mask.shape[1]
         # A cache that was made before the switch is of no use after it.
         self.resumes = batch.cache is not None and (switch is None or switch not in batch.mask.sum(1))
-        self.resumes &= len(batch.mask) == 1 or self._runner.pads_to(self.columns + 1)
-        self.logits = self._runner.logits(states[torch.from_numpy(self._slots)])
+        self.resumes &= len(batch.mask) == 1 or self.runner.pads_to(self.columns + 1)
+        self.logits = self.runner.logits(states[torch.from_numpy(self.slots)])
 
 
 @torch.inference_mode()

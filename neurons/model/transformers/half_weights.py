@@ -21,9 +21,8 @@ def widen_arithmetic(model: Any) -> None:
     narrow = set()
     _remake_constants(model)
     model.float32 = nn.Parameter(torch.empty(0, device=model.device))  # OLMo would have no others
-    # State-space layers multiply by weights of any size themselves, so those models are cast whole.
-    for name, module in [] if getattr(model, "_is_stateful", False) else model.named_modules():
-        if type(module) in (*LINEAR, nn.Embedding) and _is_worth_keeping(module.weight):
+    for name, module in _narrow_layers(model).items():
+        if module.weight.dtype in HALVES:
             weight = module.weight.data
             del module.weight
             module.register_buffer("weight", weight)
@@ -35,6 +34,20 @@ def widen_arithmetic(model: Any) -> None:
     for tensor in [*model.parameters(), *model.buffers()]:
         if id(tensor) not in narrow and tensor.dtype in HALVES:
             tensor.data = tensor.data.float()
+
+
+def widened_bytes(model: Any) -> int:
+    """What its weights will take after `widen_arithmetic`."""
+    narrow = {id(module.weight) for module in _narrow_layers(model).values()}
+    return sum(
+        each.nbytes * (1 + (each.dtype in HALVES and id(each) not in narrow)) for each in model.parameters()
+    )
+
+
+def narrow_weights(model: Any) -> None:
+    """Round a float32 model's large layers to float16, which keeps more of an adapter than bfloat16."""
+    for module in _narrow_layers(model).values():
+        module.weight.data = module.weight.data.half()
 
 
 def _remake_constants(model: Any) -> None:
@@ -53,8 +66,13 @@ def _remake_constants(model: Any) -> None:
         setattr(shell.get_submodule(owner), leaf, model.get_buffer(name).to(shell.get_buffer(name).dtype))
     shell.initialize_weights()
     for name in rounded:
-        model.get_buffer(name).data = shell.get_buffer(name).to(model.device)
+        model.get_buffer(name).data = shell.get_buffer(name).to(model.get_buffer(name).device)
 
 
-def _is_worth_keeping(weight: torch.Tensor) -> bool:
-    return weight.dtype in HALVES and weight.numel() >= LEAST_WEIGHTS
+def _narrow_layers(model: Any) -> dict[str, Any]:
+    """Those whose weights may stay in half precision. State-space layers multiply by theirs themselves."""
+    modules = [] if getattr(model, "_is_stateful", False) else model.named_modules()
+    kinds = (*LINEAR, nn.Embedding)
+    return {
+        name: each for name, each in modules if type(each) in kinds and each.weight.numel() >= LEAST_WEIGHTS
+    }

@@ -37,7 +37,7 @@ def _cast(dtype: torch.dtype) -> Callable[[Tensor, Tensor | None], Multiply]:
         if dtype != torch.float32:
             weight = weight.contiguous()  # MPS aborts on a transposed one
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        return lambda x: linear(x.to(dtype), weight, bias).float()
+        return lambda x: linear(x.to(weight), weight, bias).float()
 
     return prepare
 

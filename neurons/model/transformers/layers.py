@@ -8,14 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from psutil import virtual_memory
 from torch import Tensor, nn
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
+from neurons.model.devices import free_bytes
 from neurons.model.memory import give_back, trim_heap
 from neurons.model.transformers.kernels import PANEL, PLAIN, Kernel, Multiply, one_thread
 from neurons.model.transformers.runner import HEAD, Focus, ModelRunner
 
+# Half-precision weights that compute in float32 are widened once if that takes under this share of the free
+# memory, and otherwise at each use, which takes twice as long.
+WIDE_SHARE = 0.6
 LINEAR = (nn.Linear, Conv1D)
 _TANH_GELUS = (activations.NewGELUActivation, activations.GELUTanh, activations.FastGELUActivation)
 
@@ -118,16 +123,23 @@ def pack_kernels(runner: ModelRunner, kernels: Mapping[str, Kernel], *, trim: bo
     With `trim`, the last layers skip the columns that nobody reads.
     """
     users = Counter(weight.data_ptr() for weight in runner_weights(runner).values())
-    layers = linear_layers(runner)
+    layers, fast = linear_layers(runner), {role for role in kernels if kernels[role] is not PLAIN}
     # The output layer, the largest, is last in the list: it goes late enough to reuse freed memory, and
     # early enough not to be left running alone.
     waiting = [*layers[len(layers) // 2 :], *reversed(layers[: len(layers) // 2])]
-    del layers
+    narrow = [
+        layer.weight for layer in layers if layer.weight.dtype != PLAIN.weights and layer.role not in fast
+    ]
+    free = free_bytes(runner.device)
+    widens = 4 * sum(map(torch.numel, narrow)) < WIDE_SHARE * (
+        virtual_memory().available if free is None else free
+    )
+    del layers, narrow
 
     def pack_next(_: int) -> None:
         layer = waiting.pop()
         kernel = kernels.get(layer.role, PLAIN)
-        if kernel is PLAIN and layer.weight.dtype != PLAIN.weights:  # widening them would double their memory
+        if kernel is PLAIN and layer.weight.dtype != PLAIN.weights and not widens:
             _put(runner, layer, layer.imitate(PLAIN), trim)
             return
         _put(runner, layer, layer.prepare(kernel), trim)

@@ -1,24 +1,26 @@
 """From a hub name or a folder to a plain model for training, or a tuned one for inference."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from loguru import logger
-from transformers import AutoModelForCausalLM
+from torch import Tensor
 
 from neurons.config.common import Compute
 from neurons.model.backend import LOSS_BUDGET
-from neurons.model.devices import is_out_of_memory, pick_device
+from neurons.model.devices import free_bytes, gpus_named, is_device_error, is_out_of_memory, pick_device
+from neurons.model.failures import first_line
 from neurons.model.transformers.backend import TransformersBackend
 from neurons.model.transformers.checkpoint import Checkpoint
 from neurons.model.transformers.fused.architectures import join_projections
-from neurons.model.transformers.half_weights import widen_arithmetic
+from neurons.model.transformers.half_weights import narrow_weights, widen_arithmetic, widened_bytes
 from neurons.model.transformers.layers import linear_layers
-from neurons.model.transformers.probe import TEXT
+from neurons.model.transformers.probe import Probe, probe_ids
 from neurons.model.transformers.runner import ModelRunner
 from neurons.model.transformers.tokenizer import HubTokenizer
-from neurons.model.transformers.traits import known_ids
+from neurons.model.transformers.traits import known_ids, window_of
 from neurons.model.transformers.tuning import (
     Tuning,
     apply,
@@ -43,37 +45,73 @@ def load_pretrained(name: str, compute: Compute) -> tuple[Any, HubTokenizer]:
 
 def load_tuned(checkpoint: Checkpoint, compute: Compute) -> TransformersBackend:
     """A model for inference, with the speed-ups that suit it and this machine."""
-    name, device = checkpoint.name, pick_device(compute.device)
-    precision = compute.arithmetic
-    if device.type == "cuda" and (options := _too_large(checkpoint, compute, device)):
-        logger.warning(f"{name} is too large for one GPU in float32, so its precision goes unchecked.")
-        model, tokenizer = _read(checkpoint, **options)
-        return TransformersBackend(ModelRunner(model, len(tokenizer.tokens)), tokenizer, Tuning())
+    name, device, precision = checkpoint.name, pick_device(compute.device), compute.arithmetic
     try:
-        runner, tokenizer = _runner(checkpoint, device)
+        runner, tokenizer, exact = _runner(checkpoint, device, precision)
         tuning = _tuning_for(name, runner, tokenizer, precision)
         apply(runner, tuning)
+        if exact is not None:
+            tuning = replace(tuning, loss=Probe(runner, probe_ids(tokenizer), exact).loss())
+            logger.warning(
+                f"To fit {device}, {name} has float16 weights: {tuning.loss:.5f} nats a token lost."
+            )
+        return TransformersBackend(runner, tokenizer, tuning)
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        advice = "Use a quantised GGUF file, or another --neuron.device."
-        raise InputError(f"{name} does not fit in the memory of {device}. {advice}") from error
-    return TransformersBackend(runner, tokenizer, tuning)
+        if is_out_of_memory(error):
+            lower = "auto" if precision == "float32" else "bfloat16"
+            advice = f"Try --neuron.precision {lower}, a quantised GGUF file, or another --neuron.device."
+            raise InputError(f"{name} does not fit in the memory of {device}. {advice}") from error
+        if is_device_error(error):
+            raise InputError(f"{device} fails to run {name}: {first_line(error)}.") from error
+        raise
 
 
-def _runner(checkpoint: Checkpoint, device: torch.device) -> tuple[ModelRunner, HubTokenizer]:
-    """It computes in float32. A large model's weights stay as they were saved, if it can work so."""
+def _runner(
+    checkpoint: Checkpoint, device: torch.device, precision: str
+) -> tuple[ModelRunner, HubTokenizer, Tensor | None]:
+    """It computes in float32. A large model's weights stay as they were saved, if it can work so.
 
-    def read(dtype: torch.dtype | str) -> tuple[ModelRunner, HubTokenizer]:
-        model, tokenizer = _read(checkpoint, dtype=dtype)
-        join_projections(model.to(device))
+    If they had to be rounded to fit, it also gives the predictions that they made for the probe text.
+    """
+
+    def read(dtype: torch.dtype | str) -> tuple[ModelRunner, HubTokenizer, Tensor | None]:
+        (model, tokenizer), exact = _read(checkpoint, dtype=dtype), None
+        rounds = model.dtype == torch.float32 and precision != "float32"
+        if rounds and not (_fits(model, [device]) or _fits(model, gpus_named(device))):
+            with torch.no_grad():
+                logits = model(input_ids=torch.tensor([probe_ids(tokenizer)[: window_of(model)]])).logits
+            exact = logits[0, :, : len(tokenizer.tokens)].log_softmax(-1)
+            narrow_weights(model)
+        if _fits(model, [device]):
+            model.to(device)
+        elif exact is None and _fits(model, gpus_named(device)):
+            del model
+            model, _ = _read(checkpoint, dtype=dtype, device_map="auto")
+        elif precision in ("bfloat16", "float16"):
+            del model
+            logger.warning(
+                f"To fit, {checkpoint.name} computes wholly in {precision}; its loss is not known."
+            )
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of row
+            model, _ = _read(
+                checkpoint, dtype=precision, device_map="auto" if device.index is None else device
+            )
+            return ModelRunner(model, len(tokenizer.tokens)), tokenizer, None
+        else:
+            raise MemoryError
+        join_projections(model)
         widen_arithmetic(model)
-        return ModelRunner(model, len(tokenizer.tokens)), tokenizer
+        return ModelRunner(model, len(tokenizer.tokens)), tokenizer, exact
 
     if _rough_size(checkpoint.config()) > LARGE_WEIGHTS:
         with suppress(InputError):  # as from a model that multiplies by a layer's weights itself
             return read("auto")
     return read(torch.float32)
+
+
+def _fits(model: Any, devices: list[torch.device]) -> bool:
+    free = [count for count in map(free_bytes, devices) if count is not None]
+    return not free or widened_bytes(model) < FREE_SHARE * sum(free)
 
 
 def _rough_size(config: Any) -> int:
@@ -91,7 +129,7 @@ def _tuning_for(name: str, runner: ModelRunner, tokenizer: HubTokenizer, precisi
     if tuning is None:
         logger.info(f"Measuring which speed-ups suit {name} on this machine; this is done once.")
         try:
-            tuning = choose(runner, layers, precision, tokenizer.bos + tokenizer.encode(TEXT))
+            tuning = choose(runner, layers, precision, probe_ids(tokenizer))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -102,20 +140,6 @@ def _tuning_for(name: str, runner: ModelRunner, tokenizer: HubTokenizer, precisi
     if tuning.loss >= LOSS_BUDGET:
         logger.warning(f"{precision} makes {name} measurably worse. --neuron.precision auto would not.")
     return tuning
-
-
-def _too_large(checkpoint: Checkpoint, compute: Compute, device: torch.device) -> dict[str, Any]:
-    """Options that spread a model over the GPUs, if one has no room for it in float32 and half together."""
-    config = checkpoint.config()
-    with torch.device("meta"):
-        shell = AutoModelForCausalLM.from_config(config, trust_remote_code=compute.trust_remote_code)
-    if shell.num_parameters() * (4 + 2) < FREE_SHARE * torch.cuda.mem_get_info(device)[0]:
-        return {}
-    half = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return {
-        "dtype": half if compute.precision == "auto" else compute.precision,
-        "device_map": "auto" if device.index is None else {"": device.index},
-    }
 
 
 def _read(checkpoint: Checkpoint, **options: Any) -> tuple[Any, HubTokenizer]:

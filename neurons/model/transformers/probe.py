@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from neurons.model.backend import Decoder
+from neurons.model.devices import is_device_error
+from neurons.model.tokenizer import Tokenizer
 from neurons.model.transformers.kernels import Kernel, one_thread
 from neurons.model.transformers.layers import Layer
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
@@ -38,13 +40,18 @@ _TIMED_WEIGHTS = 12_000_000  # more than a CPU's caches hold, as a whole model i
 _TIMED_ROWS = {16: 3, 96: 1}  # steps of a stream, and a slice of a prefill
 
 
+def probe_ids(tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.bos + tokenizer.encode(TEXT)
+
+
 class Probe:
     """A fixed text and the float32 model's predictions for it, to measure a speed-up against."""
 
-    def __init__(self, runner: ModelRunner, ids: Sequence[int]) -> None:
+    def __init__(self, runner: ModelRunner, ids: Sequence[int], expected: Tensor | None = None) -> None:
+        """`expected` are log-probabilities [ids, vocabulary]; left out, those of the model as it is now."""
         self._runner = runner
         self._ids = list(ids[: runner.window])
-        self._expected = self._predict(len(self._ids))
+        self._expected = self._predict(len(self._ids)) if expected is None else expected.to(runner.device)
 
     def loss(self, keep: int | None = None) -> float:
         """The KL divergence in nats over the last `keep` positions: the loss to expect. inf for a NaN."""
@@ -80,7 +87,9 @@ class Probe:
             self._runner.run(batch.ids[:, :2], batch, end=2, use_cache=True)
             if self._runner.has_cache:
                 self._runner.run(batch.ids[:, 2:], batch, use_cache=True)
-        except MISFITS:
+        except MISFITS as error:
+            if is_device_error(error):
+                raise
             return False
         return True
 
@@ -91,7 +100,7 @@ class Probe:
 
 
 def _divergence(expected: Tensor, found: Tensor) -> Tensor:
-    return (expected.exp() * (expected - found)).sum(-1).mean()
+    return (expected.exp() * (expected - found[:, : expected.shape[1]])).sum(-1).mean()
 
 
 @torch.inference_mode()

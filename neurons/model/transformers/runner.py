@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from neurons.model.backend import IMPOSSIBLE
-from neurons.model.devices import is_out_of_memory
+from neurons.model.devices import is_device_error
+from neurons.model.failures import first_line
 from neurons.model.transformers.traits import (
     cache_bytes,
     embeddings_of,
@@ -123,11 +124,10 @@ class ModelRunner:
             if logits.shape[:-1] != batch.ids.shape:
                 raise ValueError(f"its logits have the shape {tuple(logits.shape)}")
         except Exception as error:  # a model's own code may raise anything
-            if is_out_of_memory(error):
+            if is_device_error(error):
                 raise
-            cause = str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
             raise InputError(
-                f"this {type(self.model).__name__} cannot run on text alone: {cause}."
+                f"this {type(self.model).__name__} cannot run on text alone: {first_line(error)}."
             ) from error
         # A model that scales or caps its logits afterwards keeps its output layer.
         head: Any = self.model.get_output_embeddings()
@@ -156,8 +156,10 @@ class ModelRunner:
             allowed = 0.02 if self.slices and self.state_bytes_per_row else 1
             return self._error(found, expected[1, : len(short)]) <= allowed
         except Exception as error:  # a model's own code may raise anything
-            if is_out_of_memory(error):
+            if is_device_error(error):
                 raise
+            if not (self.pads or self.has_cache):  # the last route, so this is no disagreement
+                raise InputError(f"this {type(self.model).__name__} fails: {first_line(error)}.") from error
             logger.debug(f"A faster way to run {type(self.model).__name__} is passed over: {error!r}")
             return False
 
@@ -215,7 +217,7 @@ class ModelRunner:
         use_cache: bool = False,
     ) -> Tensor:
         """Feed `ids`, the columns of `batch` just before `end`. Gives the last `keep` states of each row."""
-        mask = batch.mask[:, :end]
+        mask = batch.mask[:, :end].to(ids.device)
         self.focus.shape, self.focus.keep = tuple(ids.shape), keep
         options: dict[str, Any] = {"use_cache": use_cache and self.has_cache}
         if self.pads or self.has_cache:
@@ -281,7 +283,7 @@ class ModelRunner:
         return self._fit(self.head(states))
 
     def _fit(self, logits: Tensor) -> Tensor:
-        logits = logits[:, : self.size].float()
+        logits = logits[:, : self.size].to(self.device).float()  # the output layer may be on another GPU
         lacking = self.size - logits.shape[1]
         return nn.functional.pad(logits, (0, lacking), value=IMPOSSIBLE) if lacking else logits
 

@@ -145,21 +145,16 @@ def _fit_budget(
     loss = 0.0
     try_kernels(runner, layers, {})
 
-    def attempt(roles: list[str], kernel: Kernel) -> None:
-        nonlocal loss
-        changed = [layer for layer in layers if layer.role in roles]
-        try_kernels(runner, changed, dict.fromkeys(roles, kernel))
-        if (found := probe.loss()) < budget:
-            loss = found
-            chosen.update(dict.fromkeys(roles, kernel))
-            return
-        try_kernels(runner, changed, {})
-        for role in roles if len(roles) > 1 else ():
-            attempt([role], kernel)
-
     for kernel in ranked:
-        if left := [role for role in chosen if chosen[role] is PLAIN]:
-            attempt(left, kernel)
+        left = [role for role in chosen if chosen[role] is PLAIN]
+        for roles in [left, *([role] for role in left if len(left) > 1)]:  # all at once, or else one by one
+            changed = [layer for layer in layers if layer.role in roles and chosen[layer.role] is PLAIN]
+            try_kernels(runner, changed, dict.fromkeys(roles, kernel))
+            if changed and (found := probe.loss()) < budget:
+                loss = found
+                chosen.update(dict.fromkeys(roles, kernel))
+            else:
+                try_kernels(runner, changed, {})
     return chosen, loss
 
 

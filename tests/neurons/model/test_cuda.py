@@ -42,11 +42,3 @@ def test_a_batch_too_large_for_the_memory_left_is_still_answered():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert served.model.runner.slice_tokens == 8_192
-
-
-def test_a_model_too_large_for_one_gpu_loads_with_a_device_map(monkeypatch):
-    pytest.importorskip("accelerate")
-    monkeypatch.setattr("neurons.model.transformers.loading.FREE_SHARE", 0)
-    served = Pair(GPT2, "auto", "cuda")
-    assert served.model.runner.model.dtype in (torch.bfloat16, torch.float16)
-    served.assert_exact(CONTEXTS, SPANS, 0.75)

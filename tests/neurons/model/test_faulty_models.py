@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 
 from benchmarks.architectures import AGREES, REFUSED, build, byte_tokenizer, examine
 from neurons.config.common import Compute
-from neurons.engine.scheduler import cache_limit
 from neurons.model.loading import load_model
 from protocol.errors import InputError
 from tests.direct import Pair
@@ -130,15 +129,3 @@ def test_a_class_that_needs_more_than_text_is_refused_in_one_line(tmp_path):
     homemade(tmp_path, "pixel_values, attention_mask=None")
     with pytest.raises(InputError, match=r"Homemade cannot run on text alone: .*pixel_values'\.$"):
         trusted(tmp_path)
-
-
-def test_streams_on_a_gpu_may_cache_only_what_it_has_free(tmp_path, monkeypatch):
-    build("llama", tmp_path)
-    model = Pair(tmp_path).model
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (100 << 20, 8 << 30))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 3 << 30)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 3 << 30)
-    assert cache_limit(model) == 2 << 30
-    model.device = torch.device("cuda")
-    assert 50 << 20 < cache_limit(model) < 100 << 20

@@ -6,11 +6,13 @@ import os
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import tokenizers
 import transformers
 
 from neurons.config.common import Compute
+from neurons.engine.scheduler import cache_limit
 from neurons.model.loading import load_model
 from protocol.errors import InputError
 from protocol.synapse import MAX_ROWS
@@ -280,3 +282,18 @@ def test_a_missing_file_extra_or_gpu_is_named(file, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     with pytest.raises(InputError, match=r"\./run install gguf"):
         load(file)
+
+
+def test_a_gpu_build_is_given_no_device_for_the_cpu_and_otherwise_a_budget_from_its_memory(file, monkeypatch):
+    given, load_from_file = [], llama_cpp.llama_model_load_from_file
+    monkeypatch.setattr(llama_cpp, "llama_supports_gpu_offload", lambda: True)
+    monkeypatch.setattr("neurons.model.gguf.llama._GPU_KINDS", (0,))  # ggml's CPU stands in
+    monkeypatch.setattr(
+        llama_cpp,
+        "llama_model_load_from_file",
+        lambda *args: (given.append(args[1]), load_from_file(*args))[1],
+    )
+    assert load(file, device="cpu").gpu_bytes is None
+    assert ctypes.c_void_p.from_address(given[0].devices).value is None  # a list that ends at once
+    assert cache_limit(load(file)) == pytest.approx(0.7 * psutil.virtual_memory().total, rel=0.01)
+    assert given[1].devices is None and given[1].n_gpu_layers
