@@ -184,6 +184,9 @@ class Connection:
                     raise QueryError(REPLY, "the server refused what its greeting offers") from None
                 if error.kind is not FailureKind.UNREACHABLE or not (tries := tries - 1):
                     raise
+            with contextlib.suppress(TimeoutError):  # or the second try may meet the same dying connection
+                dropped = self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+                await asyncio.wait_for(dropped, REDIAL_SECONDS)
 
     async def _request(self, method: str, body: bytes, most: int) -> bytes:
         async def send(exchange: Exchange, body: bytes) -> bytes:
