@@ -165,7 +165,7 @@ def _worst(found, expected, rounding=0.0):
 
 
 def _route(model):
-    if model.shares_steps:
+    if model.paged:
         return "a fused step"
     runner = model.runner
     cache = "a cache" if runner.slices else "a cache, unsliced" if runner.has_cache else "no cache"

@@ -14,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from neurons.model.backend import LOSS_BUDGET, Step
-from neurons.model.transformers.decoder import CachedDecoder
+from neurons.model.transformers.decoder import CachedDecoder, PreallocatedCacheLayer
 from neurons.model.transformers.probe import MISFITS, Probe
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
+from utils.jobs import finish
 
 LEAST_COLUMNS = 64
 
@@ -55,10 +56,13 @@ class JoinedCacheLayer(DynamicLayer):
 
 def can_join(runner: ModelRunner, ids: Sequence[int]) -> bool:
     """Whether the model's predictions for `ids` stay as they are under such steps."""
-    if runner.plain_cache and runner.pads_to(runner.window) and not runner.switch:
-        with suppress(*MISFITS):
-            prefill = partial(JoinedDecoder.prefill, runner, capacity=min(len(ids), runner.window))
-            return Probe(runner, ids).decoding_loss(prefill) < LOSS_BUDGET
+    if not (runner.has_cache and runner.pads_to(runner.window)) or runner.switch:
+        return False
+    prefill = partial(JoinedDecoder.prefill, runner, capacity=min(len(ids), runner.window))
+    with suppress(*MISFITS):
+        layers = finish(prefill([ids[:1]])).batch.cache.layers
+        keys_alone = {*map(type, layers)} <= {PreallocatedCacheLayer, DynamicLayer, DynamicSlidingWindowLayer}
+        return keys_alone and Probe(runner, ids).decoding_loss(prefill) < LOSS_BUDGET
     return False
 
 

@@ -78,9 +78,7 @@ def _runner(
         (model, tokenizer), exact = _read(checkpoint, dtype=dtype), None
         rounds = model.dtype == torch.float32 and precision != "float32"
         if rounds and not (_fits(model, [device]) or _fits(model, gpus_named(device))):
-            with torch.no_grad():
-                logits = model(input_ids=torch.tensor([probe_ids(tokenizer)[: window_of(model)]])).logits
-            exact = logits[0, :, : len(tokenizer.tokens)].log_softmax(-1)
+            exact = _probe_predictions(model, tokenizer)
             narrow_weights(model)
         if _fits(model, [device]):
             model.to(device)
@@ -89,14 +87,7 @@ def _runner(
             model, _ = _read(checkpoint, dtype=dtype, device_map="auto")
         elif precision in ("bfloat16", "float16"):
             del model
-            logger.warning(
-                f"To fit, {checkpoint.name} computes wholly in {precision}; its loss is not known."
-            )
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of row
-            model, _ = _read(
-                checkpoint, dtype=precision, device_map="auto" if device.index is None else device
-            )
-            return ModelRunner(model, len(tokenizer.tokens)), tokenizer, None
+            return _wholly_half(checkpoint, device, precision), tokenizer, None
         else:
             raise MemoryError
         join_projections(model)
@@ -107,6 +98,20 @@ def _runner(
         with suppress(InputError):  # as from a model that multiplies by a layer's weights itself
             return read("auto")
     return read(torch.float32)
+
+
+def _wholly_half(checkpoint: Checkpoint, device: torch.device, precision: str) -> ModelRunner:
+    logger.warning(f"To fit, {checkpoint.name} computes wholly in {precision}; its loss is not known.")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length of row
+    places = "auto" if device.index is None else device
+    model, tokenizer = _read(checkpoint, dtype=precision, device_map=places)
+    return ModelRunner(model, len(tokenizer.tokens))
+
+
+@torch.no_grad()
+def _probe_predictions(model: Any, tokenizer: HubTokenizer) -> Tensor:
+    logits: Tensor = model(input_ids=torch.tensor([probe_ids(tokenizer)[: window_of(model)]])).logits
+    return logits[0, :, : len(tokenizer.tokens)].log_softmax(-1)
 
 
 def _fits(model: Any, devices: list[torch.device]) -> bool:

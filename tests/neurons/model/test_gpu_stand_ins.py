@@ -236,7 +236,7 @@ def test_the_cache_may_take_most_of_a_gpus_free_memory_or_what_the_flag_says(gpu
     assert limits == [1_500_000_000]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "deepseek_v3", "qwen3 with a window"])
 async def test_open_streams_step_together_and_each_gets_what_it_gets_alone(gpus, tmp_path, kind):
     gpus()
     build(kind, tmp_path)
