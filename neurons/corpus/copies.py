@@ -37,8 +37,9 @@ def unzipped(path: Path) -> Path:
     with FileLock(root.with_suffix(".lock")):
         if not whole.exists():
             shutil.rmtree(root, ignore_errors=True)
+            root.mkdir()
+            (root / "source").symlink_to(real)  # first, or a sweep could take the folder for an orphan
             folder.mkdir(parents=True)
-            (root / "source").symlink_to(real)
             try:
                 _extract(path, folder)
             except BaseException:

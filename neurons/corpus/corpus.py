@@ -108,7 +108,7 @@ def set_aside_if_stray(source: Source, found: Found) -> Iterator[None]:
         found.skip(
             source.path,
             str(what),
-            missed=not source.optional and not source.may_be_settings(),
+            missed=not source.optional,
         )
 
 

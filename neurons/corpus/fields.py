@@ -53,7 +53,8 @@ def _choose(sample: list[Record]) -> tuple[str, ...]:
     best = known[0] if known else (max(words or columns, key=sizes.__getitem__, default=""),)
     size = sum(sizes.get(name, 0) for name in best)
     rival = max((sizes[name] for name in columns if name not in best), default=0)
-    if len(known) > 1 or (rival > FAR_MORE * size if known else size <= FAR_MORE * rival and len(words) != 1):
+    is_alone = len(columns) == 1 or (len(words) == 1 and not isinstance(columns[words[0]][0], str))
+    if len(known) > 1 or (rival > FAR_MORE * size if known else size <= FAR_MORE * rival and not is_alone):
         raise sample[0].error(
             f"cannot tell which field holds the text; the fields are {listed(columns)}. "
             "Choose with --dataset.field NAME or PROMPT,RESPONSE, or leave the file out."

@@ -1,16 +1,19 @@
 """The sources of a corpus, and whether the source code that lies in a folder is among them."""
 
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 from neurons.config.dataset import Dataset, DomainDataset
 from neurons.config.train import CHECKPOINTS, LOG
 from neurons.corpus.code import BUILT_OR_COPIED, MANIFEST
+from neurons.corpus.kinds import README, RECORDS
 from neurons.corpus.reader import is_stray
 from neurons.corpus.sources import BUILTIN, Found, Origin, Source, list_sources
 from protocol.errors import InputError
 
 CODE_BESIDE_TEXT = "source code beside other text; pick it with a glob, or read all with --dataset.domains"
+SETTINGS_BYTES = 10_000  # so little JSON with no text field is taken for settings
 
 
 def find_corpus(settings: Dataset, *, missing_ok: bool = False) -> Found:
@@ -34,6 +37,8 @@ def find_corpus(settings: Dataset, *, missing_ok: bool = False) -> Found:
                         lambda each: each.path.suffix in (".js", ".css"), "a page's script or style"
                     )
                 here.leave_out(lambda source: source.optional, CODE_BESIDE_TEXT, missed=True)
+        if any(map(_is_readme, here.sources)) and _is_a_data_set(here.sources, settings):
+            here.leave_out(_is_readme, "it describes the data beside it")
         found.extend(here)
     return found
 
@@ -41,7 +46,11 @@ def find_corpus(settings: Dataset, *, missing_ok: bool = False) -> Found:
 def require_most_read(found: Found) -> None:
     """A small remainder must never stand in for the user's text."""
     missed = [path for path in found.missed & found.skipped.keys() if not any(map(is_output, path.parents))]
-    sizes = {path: Source(path, "text").size() for path in sorted(missed)}
+    sizes = {
+        path: Source(path, "text").size() for path in sorted(missed) if not MANIFEST.fullmatch(path.name)
+    }
+    others = {path: size for path, size in sizes.items() if path.suffix != ".json"}
+    sizes = others if sum(sizes.values()) - sum(others.values()) < SETTINGS_BYTES else sizes
     if found.sources and (skipped := sum(sizes.values())) > (read := sum(map(Source.size, found.sources))):
         largest = max(sizes, key=sizes.__getitem__)
         raise InputError(
@@ -59,6 +68,20 @@ def _is_text(source: Source, settings: Dataset) -> bool:
     if source.optional or _is_manifest(source) or is_output(source.path.parent):
         return False
     return not is_stray(source, settings)
+
+
+def _is_readme(source: Source) -> bool:
+    return not source.named and bool(README.fullmatch(source.path.name))
+
+
+def _is_a_data_set(sources: list[Source], settings: Dataset) -> bool:
+    """Whether, beside a README, there are records and at most a little code."""
+    others = [source for source in sources if not _is_readme(source)]
+    if any(source.kind not in (*RECORDS, "code") for source in others):
+        return False
+    code = sum(source.size() for source in others if source.kind == "code")
+    data = (source.size() for source in others if source.kind != "code" and _is_text(source, settings))
+    return any(size > code for size in accumulate(data))
 
 
 def _is_manifest(source: Source) -> bool:

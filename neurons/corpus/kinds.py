@@ -44,8 +44,8 @@ BEGINNINGS = {
 README = re.compile(r"readme(\..*)?", re.IGNORECASE)
 METADATA = re.compile(r"dataset_(infos?|dict)\.json|(licen[cs]e|copying|notice)(\.txt|\.md)?", re.IGNORECASE)
 NO_WORDS = """
-    .webp .woff .woff2 .ttf .otf .eot .flac .ogg .m4a .mkv .safetensors .gguf .pt .pth .ckpt .onnx .bin .npy
-    .npz .pyc .so .dll .dylib .exe .o .a .class .jar .wasm .lock .map
+    .webp .woff .woff2 .ttf .otf .eot .flac .ogg .m4a .mkv .safetensors .gguf .pt .pth .ckpt .onnx
+    .pyc .so .dll .dylib .exe .o .a .class .jar .wasm .lock .map
 """
 
 
@@ -92,4 +92,4 @@ def lacking_extra(kind: str) -> str | None:
 def has_no_words(path: Path) -> bool:
     """A picture, a recording, a font, a model's weights or a compiled file."""
     media = (mimetypes.guess_type(path.name)[0] or "").startswith(("image/", "audio/", "video/", "font/"))
-    return media or suffix_of(path) in NO_WORDS.split()
+    return (media and not kind_of(path)) or suffix_of(path) in NO_WORDS.split()

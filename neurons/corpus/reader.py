@@ -12,7 +12,7 @@ import numpy as np
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.code import why_not_written
-from neurons.corpus.dialogue import what_is_said
+from neurons.corpus.dialogue import as_turns, what_is_said
 from neurons.corpus.document import Document, Reading, make_conversation, make_document
 from neurons.corpus.fields import (
     BEFORE,
@@ -127,7 +127,8 @@ def _records(source: Source, settings: Dataset) -> Iterator[Record]:
 def _names_its_text(record: Record, asked: list[str]) -> bool:
     if asked:
         return any(name in record.fields or name.partition(".")[0] in record.fields for name in asked)
-    return any(isinstance(record.fields.get(name), str | list) for name in USUAL_NAMES)
+    is_chat = any(as_turns(name, value) for name, value in record.fields.items())
+    return is_chat or any(isinstance(record.fields.get(name), str | list) for name in USUAL_NAMES)
 
 
 def _document(

@@ -14,13 +14,12 @@ from loguru import logger
 
 from neurons.config.dataset import as_typed
 from neurons.corpus import code, copies
-from neurons.corpus.kinds import MDS_INDEX, METADATA, README, RECORDS, has_no_words, kind_of, lacking_extra
+from neurons.corpus.kinds import MDS_INDEX, METADATA, has_no_words, kind_of, lacking_extra
 from protocol.errors import InputError
 from protocol.storage import home
 from utils.settings import suggestion
 
 SAVED_STATE = "state.json"  # lists the files of a data set from `save_to_disk`
-SMALL_BYTES = 10_000
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,6 @@ class Source:
         with contextlib.suppress(OSError):  # it has gone since it was listed
             return sum(path.stat().st_size for path in self.files())
         return 0
-
-    def may_be_settings(self) -> bool:
-        """Whether it is a small JSON file, or a project's manifest."""
-        return self.kind == "json" and (
-            self.size() < SMALL_BYTES or bool(code.MANIFEST.fullmatch(self.path.name))
-        )
 
     def stamp(self) -> str:
         """Changes whenever the content may have."""
@@ -138,25 +131,11 @@ def list_sources(path: Path, *, missing_ok: bool = False, installed: bool = True
         walk.add(Path(match), picked=bool(path.name.strip("*.")))
     found = walk.found
     found.origins[:] = found.origins or [Origin(name)]
-    if any(map(_is_readme, found.sources)) and _is_a_data_set(found.sources):
-        found.leave_out(_is_readme, "it describes the data beside it")
     return found
 
 
 def _is_in_home(path: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(home()))
-
-
-def _is_readme(source: Source) -> bool:
-    return not source.named and bool(README.fullmatch(source.path.name))
-
-
-def _is_a_data_set(sources: list[Source]) -> bool:
-    """Whether there are only records, with at most a few scripts."""
-    others = [each for each in sources if not _is_readme(each)]
-    data = (each.size() for each in others if each.kind in RECORDS and not each.may_be_settings())
-    scripts = sum(each.size() for each in others if each.optional)
-    return all(each.kind in RECORDS or each.optional for each in others) and sum(data) > scripts
 
 
 def by_surprise(skipped: Mapping[Path, str]) -> list[tuple[Path, str]]:

@@ -3,14 +3,16 @@
 import codecs
 import contextlib
 import re
+import zlib
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from xml.etree import ElementTree
 
-from neurons.corpus.files import damaged, open_zip, read_bytes, seekable
+from neurons.corpus.files import CHUNK_BYTES, check_expansion, damaged, open_zip, read_bytes, seekable
 from neurons.corpus.formats.plain import Piece
-from neurons.corpus.text import MAX_LINE_CHARS, read_text
+from neurons.corpus.text import MAX_LINE_CHARS, read_text, too_long
 from protocol.errors import InputError
 
 CHARSET = re.compile(rb"""<meta[^>]{1,200}charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
@@ -28,11 +30,14 @@ BLOCKS = """
     header hr li main ol p pre section summary table tr ul
 """
 BLOCK_TAGS = frozenset(BLOCKS.split())
+PERMALINKS = ("#", "¶", "§")
 SPACES = re.compile(r"[ \t\n\f]+")
-MAX_TAGS = 400_000  # the parser's time grows with the square of their depth
+NESTING = re.compile(r"<(/?)(?:div|section|article|blockquote|ul|ol|dl|table)\b", re.IGNORECASE)
+MAX_TAGS = 400_000
+MAX_DEPTH = 1_000  # the time to parse a page grows with its square
+DEFLATED = re.compile(rb"stream\r?\n(?=[\x48\x58\x68\x78])")
 MAX_PAGES = 5_000
 PAGES_BETWEEN_OPENINGS = 200  # PDFium keeps all that it has parsed
-MAX_DEPTH = 200
 WORD_MARKS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 
 
@@ -48,6 +53,8 @@ def read_html(path: Path, encoding: str | None) -> Iterator[Piece]:
     for piece in read_text(path, _declared_encoding(path) or encoding):
         if len(source := source + piece) > MAX_LINE_CHARS or source.count("<") > MAX_TAGS:
             raise InputError(f"{path} is over the cap of {MAX_LINE_CHARS:,} characters or {MAX_TAGS:,} tags.")
+    if max(accumulate(-1 if ends else 1 for ends in NESTING.findall(source)), default=0) > MAX_DEPTH:
+        raise InputError(f"{path} is nested over the cap of {MAX_DEPTH:,} levels.")
     page = LexborHTMLParser(source)
     for node in page.css(NOT_TEXT):
         node.decompose(recursive=False)
@@ -71,7 +78,7 @@ def _blocks(root: Any) -> Iterator[list[tuple[str, str]]]:
             ahead += [(None, "")] * (node is not None)
         if node is not None:
             if words := node.text_content or {"br": "\0", "td": " ", "th": " "}.get(node.tag):
-                block.append((words, within))
+                block += [(words, within)] * (within != "a" or words not in PERMALINKS)
             if node.tag == "pre" or (node.tag == "a" and not within and "href" in node.attributes):
                 within = node.tag
             ahead += [(child, within) for child in reversed(list(node.iter(include_text=True)))]
@@ -98,6 +105,7 @@ def read_pdf(path: Path) -> Iterator[Piece]:
                 pages = len(pdf)
             if pages > MAX_PAGES:
                 raise InputError(f"{path} has {pages:,} pages, and the cap is {MAX_PAGES:,}. Split it.")
+            _check_streams(path, file)
             for first in range(0, pages, PAGES_BETWEEN_OPENINGS):
                 with pdfium.PdfDocument(file) as pdf:
                     for at in range(first, min(pages, first + PAGES_BETWEEN_OPENINGS)):
@@ -119,6 +127,19 @@ def read_pdf(path: Path) -> Iterator[Piece]:
         )
 
 
+def _check_streams(path: Path, file: IO[bytes]) -> None:
+    """PDFium unpacks a stream whole, however large it is."""
+    size = path.stat().st_size
+    file.seek(0)
+    chunks = enumerate(iter(lambda: file.read(CHUNK_BYTES), b""))
+    for start in [at * CHUNK_BYTES + each.end() for at, chunk in chunks for each in DEFLATED.finditer(chunk)]:
+        file.seek(start)
+        stream, total = zlib.decompressobj(), 0
+        with contextlib.suppress(zlib.error):
+            while not stream.eof and (data := file.read(1 << 14)):
+                check_expansion(path, total := total + len(stream.decompress(data)), size)
+
+
 def read_docx(path: Path) -> Iterator[Piece]:
     """The body, with its tables and text boxes, as it stands with all changes accepted."""
     with open_zip(path) as archive:
@@ -126,7 +147,8 @@ def read_docx(path: Path) -> Iterator[Piece]:
         if not names:
             raise InputError(f"{path} is damaged, or is not a Word file: it has no word/document.xml.")
         within: list[ElementTree.Element] = []
-        paragraphs, number, unseen = [[""]], 0, 0  # those that are open
+        paragraphs = [[""]]  # those that are open
+        number = size = unseen = 0
         try:
             for event, element in ElementTree.iterparse(archive.open(names[0]), ("start", "end")):
                 tag, begins = element.tag.rpartition("}")[2], event == "start"
@@ -147,8 +169,11 @@ def read_docx(path: Path) -> Iterator[Piece]:
                 if within:
                     del within[-1][:]  # so that memory holds one branch
                 if tag == "p":
+                    size = 0
                     yield "".join(paragraphs.pop()), f"paragraph {(number := number + 1)}"
                 elif not unseen and (words := element.text if tag == "t" else WORD_MARKS.get(tag)):
                     paragraphs[-1].append(words)
+                    if (size := size + len(words)) > MAX_LINE_CHARS:
+                        raise too_long(f"{path}, paragraph {number + 1}")
         except ElementTree.ParseError as error:
             raise damaged(path, error) from None

@@ -74,9 +74,10 @@ def _rows(path: Path, sheet: Any) -> Iterator[Cells]:
             batch = list(islice(rows, SAMPLE_ROWS))
         if not batch:
             return
-        width = max(width, *(len(values) for _, values in batch))
+        if not width and any(any(values) for _, values in batch):  # cells further right have no header
+            width = max(len(values) for _, values in batch)
         for at, values in batch:
-            texts = ("" if value is None else unescape(str(value)) for value in values)
+            texts = ("" if value is None else unescape(str(value)) for value in values[:width])
             cells = [re.sub("\r\n?", "\n", text) for text in texts] + [""] * (width - len(values))
             if (row := Cells(at, cells)).width:
                 yield row

@@ -77,7 +77,7 @@ def test_a_subfolder_that_cannot_be_read_is_left_out(tmp_path, monkeypatch):
 def test_a_folder_that_holds_logitnet_home_does_not_read_it(tmp_path, home):
     write_text(home / "notes/a.txt", ["Private state"])
     write_text(tmp_path / "b.txt", ["Some words"])
-    assert texts(tmp_path) == ["Some words"]
+    assert texts(tmp_path) == texts(tmp_path / "*") == texts(tmp_path / "**/*.txt") == ["Some words"]
     assert texts(home / "notes") == ["Private state"]
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import zipfile
+import zlib
 
 import docx
 import openpyxl
@@ -62,6 +63,16 @@ def test_a_pdf_whose_text_cannot_be_had_is_named_as_such(tmp_path, pages, encryp
 def test_a_pdf_of_too_many_pages_is_refused(tmp_path):
     with pytest.raises(InputError, match="has 10,000 pages, and the cap is 5,000"):
         texts(write_pdf(tmp_path / "a.pdf", [["Some words"]] * 10_000))
+
+
+def test_a_pdf_or_a_page_that_would_take_all_memory_or_time_is_refused(tmp_path):
+    with write_pdf(tmp_path / "a.pdf", [["Some words"]]).open("ab") as file:
+        file.write(b"stream\n" + zlib.compress(bytes(50 << 20)) + b"\nendstream")
+    with pytest.raises(InputError, match="over 200 times its size"):
+        texts(tmp_path / "a.pdf")
+    (tmp_path / "a.html").write_text("<div>" * 100_000)
+    with pytest.raises(InputError, match="cap of 1,000 levels"):
+        texts(tmp_path / "a.html")
 
 
 def word_file(path):

@@ -179,6 +179,7 @@ FAULTS = {
         '{"prompt": "a b"}\n{"prompt": "c d", "response": "e"}',
         "line 1: there is no field 'response'",
     ),
+    "labels.csv": ("id,label\n1,good\n2,bad\n", "the fields are id, label.*--dataset.field"),
     "nan.json": ('[{"text": "a b",\n"score": NaN}]', "line 2: .*Write NaN as null"),
     "chat.csv": (
         'messages\n"[{""role"": ""user"", ""content"": ""a b"\n',

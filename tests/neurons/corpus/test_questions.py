@@ -3,7 +3,7 @@ import pytest
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.examples import Examples
-from neurons.corpus.questions import Question, holds_questions, read_questions
+from neurons.corpus.questions import Question, holds_questions, load_questions, read_questions
 from protocol.errors import InputError
 from tests.learners import write_records
 
@@ -116,6 +116,12 @@ def test_the_nulls_with_which_parquet_fills_a_short_question_are_no_choices(tmp_
         SKY,
         Question("q", "Sand?", ("red", "blue", "tan"), 2),
     ]
+
+
+def test_questions_obey_the_flag_for_quotation_marks(tmp_path):
+    (path := tmp_path / "q.tsv").write_text('question\tA\tB\tanswer\n"Sky?"\tred\tblue\tB\n')
+    assert load_questions(path, Dataset(quotes=True)) == [SKY]
+    assert load_questions(path, Dataset(quotes=False))[0].text == '"Sky?"'
 
 
 def test_a_stray_file_beside_questions_and_text_is_skipped(tmp_path):

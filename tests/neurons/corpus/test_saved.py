@@ -1,5 +1,6 @@
 """Data sets as pandas, `datasets` and an archiver save them."""
 
+import json
 import os
 import zipfile
 
@@ -110,6 +111,17 @@ def test_a_readme_does_not_stand_in_for_data_that_cannot_be_read(tmp_path):
     pandas.DataFrame(TABLES["text"]).to_pickle(folder / "train.pkl")
     with pytest.raises(InputError, match=r"more would be skipped than read.*train\.pkl"):
         texts(folder)
+
+
+def test_a_readme_neither_joins_a_little_json_nor_stands_in_for_much(tmp_path):
+    folder = write_text(tmp_path / "set/README.md", ["Three short tales."]).parent
+    pandas.DataFrame(TABLES["text"]).to_json(folder / "0.json")
+    assert texts(folder) == TEXTS
+    for at in range(20):
+        (folder / f"{at}.json").write_text(json.dumps({"tale": "Once upon a time. " * 50}))
+    with pytest.raises(InputError, match=r"more would be skipped than read.*choose from tale"):
+        texts(folder)
+    assert len(texts(folder, field="tale")) == 20
 
 
 def zipped(path, members):
