@@ -1,6 +1,5 @@
 """Reading a transformers model's files, with one clear line for each way that fails."""
 
-import gc
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -74,7 +73,6 @@ class Checkpoint:
             model = _read_weights(base, self._auto_class(config), self._trusted, **options)
         for adapter in self.adapters:
             model = adapter.merge_into(model, self._base.name)
-            gc.collect()  # peft's wrappers, or they would keep these weights beside their tuned copies
             logger.info(f"Merged the adapter {adapter.name} into {self.base}.")
         return model, tokenizer
 

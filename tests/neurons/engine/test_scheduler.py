@@ -173,7 +173,11 @@ async def test_clients_that_loop_huge_prompts_get_few_turns_while_text_is_scored
     with model_service(model) as service:
         loops = [asyncio.create_task(loop()) for _ in range(2)]
         await until(lambda: refusals)
-        await stream_nats(service.stream(["So"], 0), [[70] * 40], model.tokenizer.vocabulary.width)
+        with contextlib.closing(service.stream(["So"], 0)) as stream:
+            await stream.start()
+            for _ in range(40):
+                await asyncio.sleep(0.003)  # a round trip, in which the worker has nothing else to do
+                await stream.advance(np.array([70]), np.array([True]))
         for task in loops:
             task.cancel()
-    assert "over the window" in str(refusals[0]) and len(refusals) < 15  # not one for each of 80 turns
+    assert "over the window" in str(refusals[0]) and len(refusals) < 15  # not one for each of the 40 turns
