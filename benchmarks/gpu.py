@@ -69,9 +69,9 @@ def plain_loop(model, ids):
     """The same from transformers' cache, with each step's nats brought to the host."""
     ids, cache, start = ids.to(model.device), None, 0
     for end in range(CONTEXT, ids.shape[1]):
-        output = model(ids[:, start:end], past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output = model(ids[:, start:end], cache=cache, use_cache=True, logits_to_keep=1)
         torch.nn.functional.cross_entropy(output.logits[:, 0].float(), ids[:, end], reduction="none").cpu()
-        cache, start = output.past_key_values, end
+        cache, start = output.cache, end
 
 
 def measure(size, device, flags):
