@@ -25,7 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.harness import print_table
 from benchmarks.tiny_configs import SWITCH, VARIANTS, VOCABULARY, WINDOW, tiny_config
 from neurons.model.transformers import half_weights, loading, probe, tuning
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.bits import bits
 from protocol.errors import InputError
 from protocol.synapse import Query
@@ -145,7 +145,10 @@ def _errors(served):
         yield f"TextCausalLM in slices of {size}", _worst(found, expected)
     choices = [encode(TEXT[at : 2 * at]) for at in (1, 3, 2)]
     expected = [losses(contexts[-2], choice) for choice in choices]
-    yield "choices after one context", _worst(model.token_losses([contexts[-2]] * 3, choices), expected)
+    yield (
+        "choices after one context",
+        _worst(finish(model.choice_losses(model.begin(contexts[-2]), choices)), expected),
+    )
     means = [cost.bits.mean() * np.log(2) for cost in finish(bits(model, [Row(*text) for text in texts]))]
     yield "eval", _worst(means, [np.mean(row) for row in whole])
 

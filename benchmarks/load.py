@@ -76,7 +76,7 @@ def local(name, flags):
     from neurons.config.common import Compute
     from neurons.engine.worker import Worker
     from neurons.model.loading import load_model
-    from neurons.sampling.rows import Row
+    from neurons.sampling.row import Row
     from neurons.scoring.bits import bits
 
     model = load_model(name, Compute(device="cpu"))

@@ -1,10 +1,19 @@
 """The two kinds of error that logitnet raises on purpose."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 
 
 class InputError(Exception):
     """The user's mistake. The message is one line that names the cause and, if it can, the fix."""
+
+
+class InputErrors(InputError):
+    """Several mistakes at once: a heading, and then a line for each."""
+
+    def __init__(self, heading: str, errors: Sequence[InputError]) -> None:
+        self.lines = [heading, *(f"- {error}" for error in errors)]
+        super().__init__("\n".join(self.lines))
 
 
 class FailureKind(StrEnum):

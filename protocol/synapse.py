@@ -21,7 +21,13 @@ MAX_ROW_TOKENS = 4_096
 MAX_PHRASE_TOKENS = 32
 MAX_REQUEST_BYTES = 8 << 20
 MAX_REPLY_BYTES = 256 << 20
-MAX_CONTEXT_BYTES = 16 << 10
+MAX_CONTEXT_BYTES = 256 << 10
+MAX_MESSAGES = 4_096  # in a conversation
+MAX_STREAM_MESSAGES = 65_536
+MAX_ROLE_BYTES = 32
+MAX_CHOICES = 64
+MAX_SPAN_BYTES = 16 << 10
+MAX_JOINED_BYTES, MAX_END_TOKENS = 16, 3
 MAX_STREAM_TOKENS = 4_096
 MAX_STREAM_SECONDS = 900
 MAX_VOCAB_SIZE = 1 << 19
@@ -34,6 +40,7 @@ OFFERS: tuple[Offer, ...] = get_args(Offer)
 OFFER_OF: dict[str, Offer] = {
     "Declare": "score",
     "Quota": "score",
+    "Answer": "score",
     "TextCausalLMStream": "score",
     "Forward": "topk",
     "Generate": "generate",
@@ -60,6 +67,43 @@ def stated_bytes(size: int) -> int:
 class Message(NamedTuple):
     role: str
     content: str
+
+
+Context = str | tuple[Message, ...]  # what a span follows: a text, or a conversation's earlier turns
+
+
+class Asked(NamedTuple):
+    """A multiple-choice question as a server sees it, without its answer."""
+
+    text: str
+    choices: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return quota_bytes(each.encode() for each in (self.text, *self.choices))
+
+
+Method = Literal["letter", "cloze"]  # of answering one
+
+
+def _texts(context: Context) -> list[bytes]:
+    return [context.encode()] if isinstance(context, str) else [each.content.encode() for each in context]
+
+
+def context_size(context: Context) -> int:
+    return sum(map(len, _texts(context)))
+
+
+def context_quota(contexts: Iterable[Context]) -> int:
+    return quota_bytes(text for context in contexts for text in _texts(context))
+
+
+class Capacity(NamedTuple):
+    """How much a server says that it can take."""
+
+    cache_tokens: int  # that its open streams can hold together
+    window: int
+    token_seconds: float  # for one token of one row
 
 
 @dataclass(frozen=True)
@@ -151,6 +195,9 @@ class Vocabulary:
     undeclared_cut: bool = (
         False  # it has a tokenizer that callers cannot run, and pays for their longest match
     )
+    joined: str = ""  # what goes with the first token of an answer, such as a space
+    end_tokens: tuple[int, ...] = ()  # that end a turn: the last has no bytes, and any others are blank
+    has_template: bool = False
 
     @property
     def width(self) -> int:
@@ -167,7 +214,9 @@ class Vocabulary:
     @cached_property
     def digest(self) -> bytes:
         lengths = np.array([len(self.tokens), *map(len, self.tokens)], "<u4")
-        return hashlib.sha256(lengths.tobytes() + b"".join(self.tokens) + self.tokenizer_json).digest()
+        rest = [self.undeclared_cut, self.has_template, len(self.end_tokens), *self.end_tokens]
+        tail = np.array(rest, "<u4").tobytes() + self.joined.encode() if any(rest) or self.joined else b""
+        return hashlib.sha256(lengths.tobytes() + b"".join(self.tokens) + self.tokenizer_json + tail).digest()
 
 
 def probability(listed: NDArray[np.float32], right: NDArray[np.bool_]) -> NDArray[np.float64]:

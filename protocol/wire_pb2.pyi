@@ -50,10 +50,45 @@ class Greeting(_message.Message):
     def __init__(self, model: _Optional[str] = ..., vocabulary_digest: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., offers: _Optional[_Iterable[str]] = ..., wire: _Optional[int] = ...) -> None: ...
 
 class Allowance(_message.Message):
-    __slots__ = ("bytes_left",)
+    __slots__ = ("bytes_left", "cache_tokens", "window", "token_seconds")
     BYTES_LEFT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     bytes_left: int
-    def __init__(self, bytes_left: _Optional[int] = ...) -> None: ...
+    cache_tokens: int
+    window: int
+    token_seconds: float
+    def __init__(self, bytes_left: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., window: _Optional[int] = ..., token_seconds: _Optional[float] = ...) -> None: ...
+
+class Quiz(_message.Message):
+    __slots__ = ("questions", "commitment", "comparison", "number")
+    class Question(_message.Message):
+        __slots__ = ("text", "choices")
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        CHOICES_FIELD_NUMBER: _ClassVar[int]
+        text: str
+        choices: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, text: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ...) -> None: ...
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    COMMITMENT_FIELD_NUMBER: _ClassVar[int]
+    COMPARISON_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    questions: _containers.RepeatedCompositeFieldContainer[Quiz.Question]
+    commitment: bytes
+    comparison: bytes
+    number: int
+    def __init__(self, questions: _Optional[_Iterable[_Union[Quiz.Question, _Mapping]]] = ..., commitment: _Optional[bytes] = ..., comparison: _Optional[bytes] = ..., number: _Optional[int] = ...) -> None: ...
+
+class Sheet(_message.Message):
+    __slots__ = ("method", "shares", "receipt")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    shares: bytes
+    receipt: Receipt
+    def __init__(self, method: _Optional[str] = ..., shares: _Optional[bytes] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("rows", "tokens", "next_topk", "lm_topk")
@@ -98,16 +133,22 @@ class TextCausalLM(_message.Message):
     def __init__(self, k: _Optional[int] = ..., probabilities: _Optional[bytes] = ..., tokens: _Optional[bytes] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
-    __slots__ = ("lengths", "tokens", "tokenizer_json", "undeclared_cut")
+    __slots__ = ("lengths", "tokens", "tokenizer_json", "undeclared_cut", "joined", "end_tokens", "has_template")
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
     UNDECLARED_CUT_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HAS_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     lengths: bytes
     tokens: bytes
     tokenizer_json: bytes
     undeclared_cut: bool
-    def __init__(self, lengths: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., tokenizer_json: _Optional[bytes] = ..., undeclared_cut: bool = ...) -> None: ...
+    joined: str
+    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    has_template: bool
+    def __init__(self, lengths: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., tokenizer_json: _Optional[bytes] = ..., undeclared_cut: bool = ..., joined: _Optional[str] = ..., end_tokens: _Optional[_Iterable[int]] = ..., has_template: bool = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("open", "contexts", "buckets", "tokens", "claim")
@@ -124,12 +165,18 @@ class Move(_message.Message):
     def __init__(self, open: _Optional[_Union[Signed, _Mapping]] = ..., contexts: _Optional[_Union[Contexts, _Mapping]] = ..., buckets: _Optional[bytes] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ...) -> None: ...
 
 class Contexts(_message.Message):
-    __slots__ = ("lengths", "text")
-    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[Context]
+    def __init__(self, rows: _Optional[_Iterable[_Union[Context, _Mapping]]] = ...) -> None: ...
+
+class Context(_message.Message):
+    __slots__ = ("text", "chat")
     TEXT_FIELD_NUMBER: _ClassVar[int]
-    lengths: bytes
-    text: bytes
-    def __init__(self, lengths: _Optional[bytes] = ..., text: _Optional[bytes] = ...) -> None: ...
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    chat: Chat
+    def __init__(self, text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ...) -> None: ...
 
 class Tokens(_message.Message):
     __slots__ = ("ids", "keep")
@@ -166,16 +213,18 @@ class Opening(_message.Message):
 class Claim(_message.Message):
     __slots__ = ("rows",)
     class Row(_message.Message):
-        __slots__ = ("domain", "context", "span", "microbits")
-        DOMAIN_FIELD_NUMBER: _ClassVar[int]
+        __slots__ = ("label", "context", "span", "microbits", "ends_turn")
+        LABEL_FIELD_NUMBER: _ClassVar[int]
         CONTEXT_FIELD_NUMBER: _ClassVar[int]
         SPAN_FIELD_NUMBER: _ClassVar[int]
         MICROBITS_FIELD_NUMBER: _ClassVar[int]
-        domain: str
-        context: str
+        ENDS_TURN_FIELD_NUMBER: _ClassVar[int]
+        label: str
+        context: Context
         span: str
         microbits: int
-        def __init__(self, domain: _Optional[str] = ..., context: _Optional[str] = ..., span: _Optional[str] = ..., microbits: _Optional[int] = ...) -> None: ...
+        ends_turn: bool
+        def __init__(self, label: _Optional[str] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., span: _Optional[str] = ..., microbits: _Optional[int] = ..., ends_turn: bool = ...) -> None: ...
     ROWS_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Claim.Row]
     def __init__(self, rows: _Optional[_Iterable[_Union[Claim.Row, _Mapping]]] = ...) -> None: ...

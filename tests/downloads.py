@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
-from tests.support import DISTILGPT2, GPT2, PYTHIA, SMOLLM2
+from tests.support import DISTILGPT2, GPT2, PYTHIA, SMOLLM2, SMOLLM2_INSTRUCT
 
 TOKENIZER = [
     "config.json",
@@ -16,7 +16,9 @@ TOKENIZER = [
     "*.model",
 ]
 MODEL = [*TOKENIZER, "generation_config.json", "model.safetensors"]
-FILES = {GPT2: MODEL, DISTILGPT2: MODEL, PYTHIA: MODEL, SMOLLM2: MODEL, "google-t5/t5-small": TOKENIZER}
+FILES = dict.fromkeys([GPT2, DISTILGPT2, PYTHIA, SMOLLM2, SMOLLM2_INSTRUCT], MODEL) | {
+    "google-t5/t5-small": TOKENIZER
+}
 
 if __name__ == "__main__":
     disable_progress_bars()

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import re
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
@@ -15,7 +16,8 @@ from neurons.model.tokenizer import Tokenizer
 from neurons.scoring.stream import Cost
 from neurons.server.receipts import StreamSigner
 from protocol.errors import FailureKind, QueryError
-from protocol.synapse import STANDARD_VOCAB_SIZE, LMReply, NextReply, Reply, Vocabulary
+from protocol.synapse import STANDARD_VOCAB_SIZE, Capacity, LMReply, NextReply, Reply, Vocabulary
+from protocol.vocab.segment import LACKING
 from protocol.vocab.standard import standard_vocabulary
 
 # Alternate paragraphs, so that the model is scored on text that it was not fitted to.
@@ -48,6 +50,8 @@ class Honest:
     It can also stand in for the validator's reference model.
     """
 
+    capacity = Capacity(1 << 20, 1 << 20, 0)
+
     def __init__(self, skill=1.0, model="bigram"):
         tokenizer, self.vocabulary, bigrams, frequencies = _fitted()
         self.model = model
@@ -79,16 +83,19 @@ class Honest:
 
     def predict(self, histories):
         """[rows, vocabulary] probabilities, given each live row's (context, tokens named so far)."""
-        return self.bigrams[[named[-1] if named else self.tokenizer.encode(c)[-1] for c, named in histories]]
+        return self.bigrams[[named[-1] if named else self._encode(c)[-1] for c, named in histories]]
+
+    def _encode(self, context):
+        return self.tokenizer.encode(context if isinstance(context, str) else "Assistant:")
 
     def token_losses(self, contexts, targets):
         return [-np.log(self.bigrams[[c[-1], *t[:-1]], t]) for c, t in zip(contexts, targets, strict=True)]
 
     def costs(self, rows):
-        cuts = [self._declared.cut(row.context, row.span) for row in rows]
+        cuts = [self._declared.cut(*row.target) for row in rows]
         contexts, targets = (
-            [self.tokenizer.encode(row.context) for row in rows],
-            [[s.token for s in cut] for cut in cuts],
+            [self._encode(row.context) for row in rows],
+            [[s.token for s in cut if s.token != LACKING] for cut in cuts],
         )
         return [
             Cost.of(cut, nats / np.log(2))
@@ -144,7 +151,7 @@ class Altered:
 
     def __init__(self, inner, reply=lambda reply, query: reply, message=lambda values: values, delay=0):
         self.inner, self.reply, self.message, self.delay = inner, reply, message, delay
-        self.model, self.vocabulary = inner.model, inner.vocabulary
+        self.model, self.vocabulary, self.capacity = inner.model, inner.vocabulary, inner.capacity
 
     async def forward(self, query, stake):
         await asyncio.sleep(self.delay)
@@ -301,3 +308,19 @@ class Colluder(Librarian):
             spelled = b"".join(self.vocabulary.tokens[token] for token in named)
             self.library[self.places[context]] = context + spelled.decode(errors="ignore")
         return super().predict(histories)
+
+
+class Pupil(Honest):
+    """Answers sums, and gets those right whose first number, modulo 10, is under `knows`."""
+
+    def __init__(self, knows=10, model="pupil", alter=lambda shares: shares):
+        super().__init__(model=model)
+        self.knows, self.alter, self.questions = knows, alter, []
+
+    async def answer(self, questions, stake):
+        self.questions += questions
+        return "cloze", self.alter([self._shares(*question) for question in questions])
+
+    def _shares(self, text, choices):
+        first, second = map(int, re.findall(r"\d+", text))
+        return [float(int(choice) == first + second + (first % 10 >= self.knows)) for choice in choices]

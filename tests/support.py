@@ -15,6 +15,7 @@ GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM2_INSTRUCT = f"{SMOLLM2}-Instruct"
 
 
 def shared(name):

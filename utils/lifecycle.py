@@ -12,7 +12,7 @@ from typing import Any
 
 from loguru import logger
 
-from protocol.errors import InputError, QueryError
+from protocol.errors import InputError, InputErrors, QueryError
 from utils.log import printable
 
 PARENT_VARIABLE = "LOGITNET_PARENT_PID"
@@ -38,7 +38,8 @@ def exit_code(prog: str, work: Callable[[], int | None], *, serves: bool = False
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (InputError, QueryError, OSError) as error:
-        print(f"{prog}: {printable(str(error))}", file=sys.stderr)
+        lines = error.lines if isinstance(error, InputErrors) else [str(error)]
+        print(f"{prog}:", "\n".join(map(printable, lines)), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
 
 

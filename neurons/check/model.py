@@ -16,7 +16,7 @@ from neurons.engine.worker import Worker
 from neurons.model.backend import LOSS_BUDGET, Backend
 from neurons.model.loading import load_model
 from neurons.model.tokenizer import Tokenizer
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.examiner import Challenge
 from neurons.server.service import ModelService
 from protocol.endpoint import Endpoint, join_address
@@ -61,7 +61,9 @@ async def check_model(name: str, compute: Compute, settings: StepSettings, findi
 
 
 def _window(model: Backend, challenge: Challenge, findings: Findings) -> None:
-    needed = max(len(model.begin(model.tokenizer.encode(row.context + row.span))) for row in challenge.rows)
+    needed = max(
+        len(model.read(row.context)) + len(model.tokenizer.cut(*row.target)) for row in challenge.rows
+    )
     findings.figures["window"] = model.window
     findings.add(
         "Context window",
@@ -125,7 +127,10 @@ def _cutting(tokenizer: Tokenizer, rows: Sequence[Row]) -> Iterator[str]:
 
 def _spelling(tokenizer: Tokenizer, rows: Sequence[Row]) -> Iterator[str]:
     """Where the tokenizer's own tokens are not the text."""
-    cuts = [(text, tokenizer.encode(text)) for text in (row.context + row.span for row in rows)]
+    cuts = [
+        (text, tokenizer.encode(text))
+        for text in (row.context + row.span if isinstance(row.context, str) else row.span for row in rows)
+    ]
     changed = [(text, tokenizer.decode(ids)) for text, ids in cuts if not tokenizer.spells(ids, text)]
     if changed:
         text, spelled = (each.lstrip(" ") for each in changed[0])

@@ -1,6 +1,8 @@
 """logitnet compare, and logitnet verify."""
 
-from typing import ClassVar
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from loguru import logger
 
@@ -11,14 +13,22 @@ from protocol.errors import InputError
 from protocol.storage import require_writable, write_atomic
 from utils.settings import Command
 
+if TYPE_CHECKING:
+    from neurons.compare.result import Result
+    from neurons.report.details import Detail
+
+PRIVATE = 0o600  # for a file that holds the referee's text
+
 
 class Compare(CompareSettings):
     """Find which of these models, local or private servers, predicts your text best."""
 
     output: UserPath | None = None
-    """Write the signed result here."""
+    """Write the signed result here, after every challenge."""
     html: UserPath | None = None
     """Write one page that stands alone: the conclusion, the gaps and the method."""
+    details: UserPath | None = None
+    """Write each row's text, file and bits, for you alone. The page of --html then shows text too."""
     as_json: JsonFlag = False
     """Print the signed result in place of the conclusion."""
     logging: Logging
@@ -29,24 +39,39 @@ class Compare(CompareSettings):
         from neurons.views.comparison.page import comparison_page
         from neurons.views.comparison.terminal import print_result
 
-        if self.output and self.html and self.output.resolve() == self.html.resolve():
-            raise InputError("--output and --html name the same file.")
-        require_writable("--output", self.output)
-        require_writable("--html", self.html)
-        result = run_comparison(self)
+        files = {f"--{name}": path for name in ("output", "html", "details") if (path := getattr(self, name))}
+        for (flag, path), (other, second) in combinations(files.items(), 2):
+            if path.resolve() == second.resolve():
+                raise InputError(f"{flag} and {other} name the same file.")
+        for flag, path in files.items():
+            require_writable(flag, path)
+        result, details = run_comparison(self, self._save, keeps_costs=bool(self.html and self.details))
         try:
-            if self.output:
-                result.save(self.output)
-                logger.info(f"Wrote {self.output}. Anyone can check it with logitnet verify")
+            self._save(result, details, last=True)
             if self.html:
-                write_atomic(self.html, comparison_page(result).encode())
-                logger.info(f"Wrote {self.html}")
+                page = comparison_page(result, details if self.details else ())
+                write_atomic(self.html, page.encode(), mode=PRIVATE if self.details else 0o666)
+            for path in files.values():
+                logger.info(
+                    f"Wrote {path}{'. Anyone can check it with logitnet verify' * (path == self.output)}"
+                )
         finally:
             if self.as_json:
                 print(encode(result).decode(), end="")
             else:
-                print_result(result)
-        return int(result.stopped == "failed")
+                print_result(result, details)
+        return int(result.stopped == "failed" or any(each.verdict != "pass" for each in result.gate))
+
+    def _save(self, result: "Result", details: "list[Detail]", *, last: bool = False) -> None:
+        """A pipe or a device is written only once."""
+
+        def is_due(path: Path) -> bool:
+            return last or path.is_file() or not path.exists()
+
+        if self.output and is_due(self.output):
+            result.save(self.output)
+        if self.details and is_due(self.details):
+            write_atomic(self.details, "".join(each.line() for each in details).encode(), mode=PRIVATE)
 
 
 class Verify(Command):

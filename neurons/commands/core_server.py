@@ -73,7 +73,7 @@ class CoreServer(Command):
                 model = load_model(name, self.neuron)
                 worker = Worker()
                 stack.callback(worker.stop)
-                service = ModelService(declared, model, worker, self.neuron.cache_bytes)
+                service = ModelService(declared, model, worker, self.neuron.cache_bytes, self.neuron.choices)
             details, service.responder.observe = (
                 ", ".join([model.precision, *model.origin]),
                 loss_observer(metrics),

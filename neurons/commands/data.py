@@ -9,7 +9,7 @@ from neurons.config.dataset import Dataset, TokenEncoding
 from neurons.config.validator import ValidatorSettings
 from neurons.corpus.sources import by_surprise
 from neurons.corpus.tokens import NOTE, codec_for, load_codec
-from neurons.sampling.rows import RowRequest
+from neurons.sampling.filling import RowRequest
 from protocol.errors import InputError
 from utils.log import many, printable
 from utils.settings import Command

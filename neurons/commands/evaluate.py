@@ -15,7 +15,9 @@ from neurons.config.train import EvalNeuron
 from neurons.corpus.questions import load_questions
 from neurons.model.loading import load_model
 from protocol.errors import InputError, QueryError
+from utils.jobs import finish
 from utils.log import printable
+from utils.progress import ProgressBar
 from utils.settings import Command
 
 if TYPE_CHECKING:
@@ -70,45 +72,73 @@ class Eval(Command):
         if self.as_json:
             reports = {name: cost.report() for name, cost in domains.items()}
             self._print_json(
-                **total.report(), skipped=skipped, undeclared_cut=undeclared, domains=reports, documents=each
+                **total.report(),
+                skipped=skipped,
+                template=model.tokenizer.chat.has_template,
+                undeclared_cut=undeclared,
+                domains=reports,
+                documents=each,
             )
         else:
-            _print_costs(total, domains, sum(map(len, corpora.values())), skipped)
+            _print_costs(
+                total, domains, sum(map(len, corpora.values())), skipped, model.tokenizer.chat.has_template
+            )
             if undeclared:
                 print("It has no tokenizer.json, so as a server would, it pays for a cut by longest match.")
 
     def _answer(self, path: UserPath) -> None:
+        from neurons.sampling.pools import distinct
+        from neurons.scoring.questions import Answerer, accuracy
+
         questions = load_questions(path, self.dataset)
-        repeats = len(questions) - len({(question.text, question.choices) for question in questions})
-
-        from neurons.scoring.questions import attempts, tally
-
-        made = list(attempts(load_model(self.neuron.model_name, self.neuron), questions))
-        names = sorted({question.subject for question in questions})
-        subjects = {name: tally([one for one in made if one.question.subject == name]) for name in names}
+        asked = distinct(questions)
+        answerer = Answerer(load_model(self.neuron.model_name, self.neuron), self.neuron.choices)
+        method, scores, repeats = finish(answerer.method()), [], len(questions) - len(asked)
+        with ProgressBar(len(asked)) as bar:
+            for question in asked:
+                scores += finish(answerer.scores([question.asked]))
+                bar.update(len(scores), f"Question {len(scores):,}/{len(asked):,}")
+        made = [(question, int(own.argmax())) for question, own in zip(asked, scores, strict=True)]
+        names = sorted({question.subject for question in asked})
+        subjects = {name: accuracy([pair for pair in made if pair[0].subject == name]) for name in names}
         if self.as_json:
+            places = {id(question): at for at, question in enumerate(questions)}
+            answers = [
+                {
+                    "index": places[id(each)],
+                    "subject": each.subject,
+                    "answer": each.answer,
+                    "chosen": chosen,
+                    "scores": own.tolist(),
+                }
+                for (each, chosen), own in zip(made, scores, strict=True)
+            ]
+            by_subject = {name: asdict(counts) for name, counts in subjects.items()}
             self._print_json(
-                **asdict(tally(made)),
+                **asdict(accuracy(made)),
+                choices=method,
                 repeats=repeats,
-                subjects={name: asdict(counts) for name, counts in subjects.items()},
-                answers=[{"index": index, **one.report()} for index, one in enumerate(made)],
+                subjects=by_subject,
+                answers=answers,
             )
             return
         table = _table("subject", "questions", "accuracy", "95% interval", "baseline")
-        for name, counts in [*(subjects.items() if len(subjects) > 1 else []), ("all", tally(made))]:
+        for name, counts in [*(subjects.items() if len(subjects) > 1 else []), ("all", accuracy(made))]:
             low, high = counts.interval
             cells = f"{counts.accuracy:.1%}", f"{low:.1%} – {high:.1%}", f"{counts.baseline:.1%}"
             table.add_row(Text(printable(name)), f"{counts.questions:,}", *cells)
         Console().print(table)
-        print("The baseline always gives the commonest answer.")
+        print(f"Answered by {method}. The baseline always gives the commonest answer.")
         if repeats:
-            print(f"Questions that repeat an earlier one, and count again: {repeats:,}.")
+            print(f"Questions that repeat an earlier one, and are left out: {repeats:,}.")
 
     def _print_json(self, **report: object) -> None:
         print(json.dumps({"format": 1, "model": self.neuron.model_name, **report}, allow_nan=False))
 
 
-def _print_costs(total: "Total", domains: dict[str, "Total"], documents: int, skipped: int) -> None:
+def _print_costs(
+    total: "Total", domains: dict[str, "Total"], documents: int, skipped: int, template: bool
+) -> None:
     from protocol.vocab.segment import LACKING_BITS
 
     loss = "" if total.loss is None else f", {total.loss:.4f} nats a token"
@@ -117,8 +147,10 @@ def _print_costs(total: "Total", domains: dict[str, "Total"], documents: int, sk
         f"Documents: {documents:,} ({skipped:,} with nothing to predict). "
         f"Bytes: {total.bytes:,}. Tokens: {total.tokens:,}."
     )
+    if total.answers:
+        print(f"Answers: {total.answers:,}, read with {'its' if template else 'no'} chat template.")
     if total.lacking:
-        print(f"Bytes that the tokenizer cannot spell, at {LACKING_BITS:g} bits each: {total.lacking:,}.")
+        print(f"Bytes or ends of turns with no token, at {LACKING_BITS:g} bits each: {total.lacking:,}.")
     if domains:
         table = _table("domain", "bits per byte", "bytes", "tokens")
         for name, cost in domains.items():

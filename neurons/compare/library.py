@@ -13,13 +13,23 @@ from neurons.config.dataset import DomainDataset
 Text = str | Path | Sequence[str | Path] | Mapping[str, str | Path]
 
 
-def compare(entrants: str | Path | Sequence[str | Path], text: Text, **settings: Any) -> Result:
+def compare(
+    entrants: str | Path | Sequence[str | Path],
+    text: Text | None = None,
+    *,
+    mcq: str | Path | None = None,
+    **settings: Any,
+) -> Result:
     """Run `logitnet compare`, and give its signed result. A mistake raises InputError.
 
-    `text` is a path, a list of paths, or each domain's path by its name. `margin`, `confidence`, `max_bytes`
-    and `max_seconds` are the `--compare.*` flags; any other section is a dictionary, as `stream={"rows": 8}`.
+    `text` is a path, a list of paths, or each domain's path by its name, and `mcq` a path to questions.
+    `margin`, `baseline` and the like are the `--compare.*` flags; any other section is a dictionary, as
+    `stream={"rows": 8}`.
     """
-    given: dict[str, Any] = {"dataset." + name: value for name, value in _dataset(text).items()}
+    given: dict[str, Any] = {
+        "dataset." + name: value for name, value in _dataset(text or []).items() if value
+    }
+    given |= {"mcq": str(mcq)} if mcq else {}
     for name, value in settings.items():
         section = (
             {f"{name}.{key}": each for key, each in value.items()}
@@ -31,7 +41,7 @@ def compare(entrants: str | Path | Sequence[str | Path], text: Text, **settings:
             for key, each in section.items()
             if each is not None
         }
-    return run_comparison(CompareSettings.of(given | {"entrants": _listed(entrants)}))
+    return run_comparison(CompareSettings.of(given | {"entrants": _listed(entrants)}))[0]
 
 
 def verify(path: str | Path, text: Text | None = None) -> Result:

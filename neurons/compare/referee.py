@@ -1,108 +1,284 @@
-"""The referee: it puts the same rows to every entrant until it has decided, and signs what came of it."""
+"""The referee: it puts the same rows and questions to every entrant until it has decided, and signs that."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import math
+import secrets
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from operator import methodcaller
+from typing import TypeVar
 
 from loguru import logger
 
-from neurons.compare.result import Result, row_record, signed_text
+from neurons.compare.entrants import Contestant
+from neurons.compare.pace import LEAST_ROWS, Pace
+from neurons.compare.result import Result, question_record, row_record, signed_text
 from neurons.compare.tally import Tally
-from neurons.report.comparison import (
-    Attendance,
-    ChallengeRecord,
-    Party,
-    Score,
-    Stop,
-    Terms,
-    has_failed,
-    open_questions,
-)
-from neurons.sampling.pools import Pools
-from neurons.sampling.rows import Row
+from neurons.corpus.questions import Question
+from neurons.report.comparison import Attendance, ChallengeRecord, Limit, QuizRecord, Score, Stop, Terms
+from neurons.report.details import Detail
+from neurons.report.standings import Open, Standings
+from neurons.sampling.pools import Pools, QuestionPool
+from neurons.sampling.row import Row
 from neurons.scoring.paired import LEAST_DOMAIN_ROWS
-from protocol.errors import InputError, QueryError
+from neurons.scoring.stream import Cost
+from protocol.errors import FailureKind, InputError, QueryError
 from protocol.identity import Hotkey
+from protocol.rpc.receipts import MICROBITS
+from utils.log import many
+from utils.progress import ProgressBar
+
+T = TypeVar("T")
+Keep = Callable[[Result, list[Detail]], None]
+
+QUIZ_QUESTIONS, QUIZ_BYTES = 32, 32 << 10
+GROWTH = 3  # the most rows under way, as a multiple of those done: an early guess at the need is rough
+BAR_STEPS, BAR_SECONDS = 1_000, 0.25
 
 
-class Contestant(Protocol):
-    party: Party
-    shown: int  # bytes
+@dataclass
+class _Challenge:
+    """One that is under way."""
 
-    async def score(self, terms: Terms, number: int, rows: Sequence[Row]) -> Score:
-        """Raises QueryError if it fails."""
+    number: int
+    rows: list[Row]
+    done: dict[str, float] = field(default_factory=dict)  # each entrant's share of it
+    answers: "asyncio.Future[dict[str, tuple[Score, list[Cost]] | QueryError]]" = field(init=False)
 
 
 class Referee:
-    def __init__(self, terms: Terms, entrants: Sequence[Contestant], pools: Pools, rows: int) -> None:
-        self._terms = terms
-        self._entrants = entrants
-        self._pools, self._rows = pools, rows
-        self._tally = Tally(terms)
+    def __init__(
+        self,
+        terms: Terms,
+        hotkey: Hotkey,
+        entrants: Sequence[Contestant],
+        pools: Pools,
+        questions: QuestionPool | None,
+        pace: Pace,
+        *,
+        keeps_costs: bool,
+    ) -> None:
+        self._terms, self._hotkey, self._entrants = terms, hotkey, entrants
+        self._pools, self._questions, self._pace, self._keeps_costs = pools, questions, pace, keeps_costs
+        self._challenges: list[tuple[ChallengeRecord, list[Row], dict[str, list[Cost]]]] = []
+        self._quizzes: list[QuizRecord] = []
         self._failures: dict[str, str] = {}
+        self._room = min(terms.max_bytes, *(each.allowance for each in entrants))  # left to show an entrant
+        self._quiz_room = self._room / (1 + terms.has_text)
+        self._limit: Limit = "bytes" if self._room == terms.max_bytes else "quota"
+        self._text_met_limit = self._quiz_met_limit = False
+        self._standings = Standings(self.outcome("interrupted")[0])
+        self._dealing, self._saving = asyncio.Lock(), asyncio.Lock()
 
-    async def run(self, show: Callable[[Result], None]) -> Stop:
-        """Cancelling it loses only the challenge that is under way."""
+    async def run(self, keep: Keep) -> Stop:
+        """`keep` is given a signed result after every challenge, so a stop loses only those under way."""
+        self._keep = keep
         try:
             async with asyncio.timeout(self._terms.max_seconds):
-                while rows := await asyncio.to_thread(self._deal):
-                    await self._challenge(rows)
-                    show(standing := self._result("interrupted"))
-                    if stopped := self._reason_to_stop(standing):
-                        return stopped
+                # A failure in one of the two may open what the other had settled.
+                while await self._both():
+                    pass
         except TimeoutError:
+            self._limit = "seconds"
             return "limit"
         except (OSError, InputError) as error:
-            if not self._tally.challenges:
+            if not self._challenges and not self._quizzes:
                 raise
-            logger.error(f"No more rows can be drawn: {error}")
+            logger.error(f"No more can be dealt: {error}")
             return "failed"
-        return "limit" if self._pools.domains else "text"
+        if self._standings.has_failed:
+            return "failed"
+        if not (unsettled := self._standings.open):
+            return "decided"
+        if all(each.lead and each.lead.blames_cut for each in unsettled):
+            return "tokenizer"
+        limited = (self._text_met_limit and self._text_needs()) or (
+            self._quiz_met_limit and self._wants_questions()
+        )
+        return "limit" if limited else "text"
 
-    def signed_result(self, stopped: Stop, hotkey: Hotkey) -> Result:
-        result = self._result(stopped)
-        return result.model_copy(update={"signature": hotkey.sign(signed_text(result)).hex()})
+    def outcome(self, stopped: Stop) -> tuple[Result, list[Detail]]:
+        """The signed result so far, and its rows."""
+        challenges = self._challenges.copy()
+        tally = Tally(self._terms, [record for record, _, _ in challenges], self._quizzes)
+        seen = {
+            each.party.name: Attendance(shown=each.shown, failure=self._failures.get(each.party.name))
+            for each in self._entrants
+        }
+        result = tally.result(stopped, seen).model_copy(
+            update={"limit": self._limit if stopped == "limit" else None}
+        )
+        details: list[Detail] = []
+        for record, rows, costs in challenges:
+            for at, row in enumerate(rows):
+                bits = {name: score.microbits[at] / MICROBITS for name, score in record.scores.items()}
+                standout = [name for name in bits if tally.standouts[name][len(details)]]
+                details.append(Detail(row, bits, {name: own[at] for name, own in costs.items()}, standout))
+        return result.model_copy(update={"signature": self._hotkey.sign(signed_text(result)).hex()}), details
 
-    def _deal(self) -> list[Row]:
-        return self._pools.deal(
-            self._rows, self._terms.max_bytes - max(each.shown for each in self._entrants)
+    async def _both(self) -> bool:
+        """Whether anything was dealt."""
+        tasks = [asyncio.create_task(each) for each in (self._run_text(), self._run_quiz())]
+        try:
+            return any(await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _run_text(self) -> bool:
+        under_way, before = deque[_Challenge](), len(self._challenges)
+        try:
+            while not self._standings.has_failed and self._text_needs():
+                while len(under_way) < self._pace.at_once and (rows := await self._deal(under_way)):
+                    under_way.append(self._begin(len(self._challenges) + len(under_way) + 1, rows))
+                if not under_way or not await self._finish(under_way[0]):
+                    break
+                under_way.popleft()
+        finally:
+            for challenge in under_way:  # its number is spent, so no other can follow it
+                challenge.answers.cancel()
+                self._text_met_limit = True
+        return len(self._challenges) > before
+
+    def _text_needs(self) -> list[Open]:
+        """What more text could settle."""
+        live = self._pools.domains
+        rows = {name: level.rows for name, level in self._standings.result.entrants[0].domains.items()}
+        starved = any(count < LEAST_DOMAIN_ROWS and name not in live for name, count in rows.items())
+        parts = {*live, *[""] * bool(live and not starved)}
+        return [
+            each
+            for each in self._standings.open
+            if not each.measure.is_quiz
+            and each.measure.part in parts
+            and not (each.lead and each.lead.blames_cut)
+        ]
+
+    async def _deal(self, under_way: Sequence[_Challenge]) -> list[Row]:
+        domains, dealt, wanted = len(self._pools.domains), sum(len(each.rows) for each in under_way), 0
+        for need in self._text_needs():
+            least = need.measure.least - need.rows
+            more = min(GROWTH * need.rows, max(LEAST_ROWS, 1.1 * (need.needed or math.inf) - need.rows))
+            wanted = max(
+                wanted, round(least if least > 0 else more) * (domains if need.measure.part else 1) - dealt
+            )
+        if self._text_met_limit or wanted < (LEAST_ROWS if under_way else 1):
+            return []
+        async with self._dealing:
+            width = self._pace.width(wanted, self._room, self._pace.at_once - len(under_way))
+            rows = await asyncio.to_thread(self._pools.deal, width)
+            self._room -= sum(row.size for row in rows)
+        self._text_met_limit = width.met_limit
+        return rows or (await self._deal(under_way) if self._pools.domains else [])
+
+    def _begin(self, number: int, rows: list[Row]) -> _Challenge:
+        challenge = _Challenge(number, rows)
+
+        def score(entrant: Contestant) -> Awaitable[tuple[Score, list[Cost]]]:
+            challenge.done[name := entrant.party.name] = 0
+            return entrant.score(
+                self._terms, number, rows, lambda share: challenge.done.update({name: share})
+            )
+
+        challenge.answers = asyncio.ensure_future(self._ask_all(score))
+        return challenge
+
+    async def _finish(self, challenge: _Challenge) -> bool:
+        """Whether it counts."""
+        with ProgressBar(BAR_STEPS, quiet=True) as bar:
+            while not (await asyncio.wait([challenge.answers], timeout=BAR_SECONDS))[0]:
+                share = min(challenge.done.values(), default=0)
+                text = f"Challenge {challenge.number}, of {many(len(challenge.rows), 'row')}: {share:.0%}"
+                bar.update(round(BAR_STEPS * share), text)
+        answers = self._heard(challenge.answers.result(), f"challenge {challenge.number}")
+        if answers:
+            scores = {name: score for name, (score, _) in answers.items()}
+            record = ChallengeRecord(
+                number=challenge.number, rows=list(map(row_record, challenge.rows)), scores=scores
+            )
+            costs = {name: costs for name, (_, costs) in answers.items() if self._keeps_costs}
+            self._challenges.append((record, challenge.rows, costs))
+        await self._save()
+        return bool(answers)
+
+    async def _run_quiz(self) -> bool:
+        before = len(self._quizzes)
+        while (
+            not self._standings.has_failed
+            and self._wants_questions()
+            and (questions := await self._deal_questions())
+        ):
+            number, records = len(self._quizzes) + 1, list(map(question_record, questions))
+            quiz = QuizRecord(number=number, salt=secrets.token_hex(16), questions=records, sheets={})
+            ask = methodcaller("answer", self._terms, quiz, [each.asked for each in questions])
+            if sheets := self._heard(await self._ask_all(ask), f"quiz {number}"):
+                self._quizzes.append(quiz.model_copy(update={"sheets": sheets}))
+            self._quiz_met_limit |= sheets is None
+            await self._save()
+        return len(self._quizzes) > before
+
+    def _wants_questions(self) -> bool:
+        left = {
+            part
+            for each in (self._questions.questions if self._questions else [])
+            for part in ("", each.subject)
+        }
+        return any(each.measure.is_quiz and each.measure.part in left for each in self._standings.open)
+
+    async def _deal_questions(self) -> list[Question]:
+        """Beside text, they may take half of the limit."""
+        sizes: list[int] = []
+
+        def admits(question: Question) -> bool:
+            size = question.asked.size
+            self._quiz_met_limit |= sum(sizes) + size > min(self._room, self._quiz_room)
+            if (
+                self._quiz_met_limit
+                or len(sizes) == QUIZ_QUESTIONS
+                or (sizes and sum(sizes) + size > QUIZ_BYTES)
+            ):
+                return False
+            sizes.append(size)
+            return True
+
+        assert self._questions
+        async with self._dealing:
+            questions = await asyncio.to_thread(self._questions.deal, admits)
+            self._room, self._quiz_room = self._room - sum(sizes), self._quiz_room - sum(sizes)
+        return questions
+
+    async def _ask_all(self, ask: Callable[[Contestant], Awaitable[T]]) -> dict[str, T | QueryError]:
+        async def answer(entrant: Contestant) -> T | QueryError:
+            try:
+                return await ask(entrant)
+            except QueryError as error:
+                return error
+
+        live = [entrant for entrant in self._entrants if entrant.party.name not in self._failures]
+        return dict(
+            zip((each.party.name for each in live), await asyncio.gather(*map(answer, live)), strict=True)
         )
 
-    async def _challenge(self, rows: list[Row]) -> None:
-        number = len(self._tally.challenges) + 1
-        live = [entrant for entrant in self._entrants if entrant.party.name not in self._failures]
-        answers = await asyncio.gather(*(self._ask(entrant, number, rows) for entrant in live))
-        scores = {entrant.party.name: score for entrant, score in zip(live, answers, strict=True) if score}
-        if scores:
-            self._tally.add(
-                ChallengeRecord(number=number, rows=[row_record(row) for row in rows], scores=scores)
-            )
+    def _heard(self, answers: dict[str, T | QueryError], what: str) -> dict[str, T] | None:
+        """None if a server's quota is used up, which is a limit like any other.
 
-    async def _ask(self, entrant: Contestant, number: int, rows: list[Row]) -> Score | None:
-        """A failure ends the entrant's part: to go on without the lost rows would let it choose its rows."""
-        try:
-            return await entrant.score(self._terms, number, rows)
-        except QueryError as error:
-            self._failures[entrant.party.name] = str(error)
-            logger.warning(f"{entrant.party.name} failed in challenge {number} ({error})")
-            return None
+        A failure ends an entrant's part: to go on without the lost rows would let it choose its rows.
+        """
+        answers = {name: answer for name, answer in answers.items() if name not in self._failures}
+        errors = {name: answer for name, answer in answers.items() if isinstance(answer, QueryError)}
+        for name, error in errors.items():
+            if error.kind is FailureKind.OVER_QUOTA:
+                logger.info(f"{name} has reached its quota ({error.detail})")
+                self._limit = "quota"
+                return None
+        for name, error in errors.items():
+            self._failures[name] = str(error)
+            logger.warning(f"{name} failed in {what} ({error})")
+        return {name: answer for name, answer in answers.items() if not isinstance(answer, QueryError)}
 
-    def _reason_to_stop(self, standing: Result) -> Stop | None:
-        if has_failed(standing):
-            return "failed"
-        if not (undecided := open_questions(standing, settleable=True)):
-            return "tokenizer" if open_questions(standing) else "decided"
-        with_text = self._pools.domains
-        ran_out = [level for name, level in standing.entrants[0].domains.items() if name not in with_text]
-        if any(level.rows < LEAST_DOMAIN_ROWS for level in ran_out):
-            undecided.discard("")  # no more of the other domains could settle it
-        return None if with_text and undecided & {"", *with_text} else "text"
-
-    def _result(self, stopped: Stop) -> Result:
-        attendance = {
-            entrant.party.name: Attendance(
-                shown=entrant.shown, failure=self._failures.get(entrant.party.name)
-            )
-            for entrant in self._entrants
-        }
-        return self._tally.result(stopped, attendance)
+    async def _save(self) -> None:
+        async with self._saving:
+            result, details = await asyncio.to_thread(self.outcome, "interrupted")
+            self._standings = Standings(result)
+            await asyncio.to_thread(self._keep, result, details)

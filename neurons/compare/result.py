@@ -1,6 +1,7 @@
 """A comparison's result as a file, and what its referee and its servers sign."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +10,29 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from neurons.report.comparison import ANCHOR_BITS, METHOD, Comparison, Party, RowRecord, Score, Terms, digest
-from neurons.sampling.rows import Row
-from neurons.views.comparison.wording import findings, headline
+from neurons.corpus.questions import Question
+from neurons.report.comparison import (
+    ANCHOR_BITS,
+    METHOD,
+    ChallengeRecord,
+    Comparison,
+    Party,
+    QuestionRecord,
+    QuizRecord,
+    RowRecord,
+    Score,
+    Sheet,
+    Terms,
+    digest,
+)
+from neurons.sampling.row import Row
+from neurons.views.comparison.wording import conclusion
 from protocol.errors import InputError
 from protocol.formats import Format
-from protocol.rpc.receipts import HashedRow, Statement, Ticket, sha256
+from protocol.rpc.quiz import question_hash, sheet_lines
+from protocol.rpc.receipts import Statement, Ticket, context_data, row_line, sha256
 from protocol.storage import user_path, write_atomic
+from protocol.synapse import context_size
 from utils.log import printable
 
 # A signed result cannot be migrated. Its terms say by which method it is counted.
@@ -35,7 +52,7 @@ class Result(Comparison):
 
     def __str__(self) -> str:
         """The conclusion."""
-        return "\n- ".join(map(printable, [headline(self), *findings(self)]))
+        return "\n- ".join(map(printable, conclusion(self)))
 
     def save(self, path: Path | str) -> None:
         write_atomic(user_path(path), encode(self))
@@ -50,6 +67,9 @@ class Result(Comparison):
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
         if len(data) > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a result.")
+        # Parsed, some megabytes of empty lists would take gigabytes.
+        if b'"stopped"' not in data or sum(map(data.count, b"[{")) > 1_000 + len(data) // 16:
+            raise InputError(f"{path} is not a comparison's result, which logitnet compare --output writes.")
         return FORMAT.decode(
             data, path, lambda fields: cls.model_validate({k: v for k, v in fields.items() if k != "format"})
         )
@@ -67,20 +87,46 @@ def signed_text(result: Result) -> bytes:
     return f"logitnet/1\nresult\n{digest(result, result.terms.method, 'signature').hex()}".encode()
 
 
-def statement(terms: Terms, party: Party, number: int, rows: list[RowRecord], score: Score) -> Statement:
-    """What `party` must have signed for a challenge."""
-    return Statement(
-        referee=terms.referee,
-        server=party.hotkey or "",
-        model=party.model,
-        session=bytes.fromhex(party.session or ""),
-        series=bytes.fromhex(score.series or ""),
-        ticket=Ticket(terms.id, number),
-        rows=[
-            HashedRow(row.domain, row.context, row.span, row.context_bytes, row.span_bytes, microbits)
-            for row, microbits in zip(rows, score.microbits, strict=True)
-        ],
-    )
+def receipt_text(
+    terms: Terms, party: Party, record: ChallengeRecord | QuizRecord, own: Score | Sheet
+) -> bytes:
+    """What `party` must have signed for a challenge or a quiz."""
+    if isinstance(record, ChallengeRecord) and isinstance(own, Score):
+        ticket = Ticket(terms.id, record.number)
+        lines = [
+            row_line(
+                label(terms, row),
+                row.context,
+                row.span,
+                row.context_bytes,
+                row.span_bytes,
+                microbits,
+                row.ends_turn,
+            )
+            for row, microbits in zip(record.rows, own.microbits, strict=True)
+        ]
+    else:
+        assert isinstance(record, QuizRecord) and isinstance(own, Sheet)
+        ticket, hashes = quiz_ticket(terms, record.number), [each.question for each in record.questions]
+        lines = sheet_lines(commitment(record.salt, record.questions), own.method, hashes, own.shares)
+    session, series = bytes.fromhex(party.session or ""), bytes.fromhex(own.series or "")
+    return Statement(terms.referee, party.hotkey or "", party.model, session, series, ticket, lines).text()
+
+
+def label(terms: Terms, row: RowRecord) -> str:
+    """All that decides how a row counts. A server signs it, so that nobody can change it afterwards."""
+    return row.domain if terms.method == 1 else f"{row.domain}\n{row.kind} {row.stratum} {row.weight}"
+
+
+def quiz_ticket(terms: Terms, number: int) -> Ticket:
+    """Quizzes are numbered apart from challenges."""
+    return Ticket(hashlib.sha256(terms.id + b"quiz").digest(), number)
+
+
+def commitment(salt: str, questions: Sequence[QuestionRecord]) -> bytes:
+    """To the right answers, which it does not give away."""
+    key = [[each.subject, each.bytes, each.answer] for each in questions]
+    return hashlib.sha256(json.dumps([salt, key]).encode()).digest()
 
 
 def names_apart(parties: Sequence[Party]) -> list[str]:
@@ -100,14 +146,28 @@ def names_apart(parties: Sequence[Party]) -> list[str]:
 
 
 def row_record(row: Row) -> RowRecord:
-    context, span = row.context.encode(), row.span.encode()
+    context, span = context_data(row.context), row.span.encode()
     return RowRecord(
         domain=row.domain,
         context=sha256(context),
         span=sha256(span),
-        context_bytes=len(context),
+        context_bytes=context_size(row.context),
         span_bytes=len(span),
-        anchor=int(anchors((context + span)[:ANCHORED_BYTES])[0]),
+        anchor=0 if row.kind == "answer" else int(anchors((context + span)[:ANCHORED_BYTES])[0]),
+        kind=row.kind,
+        ends_turn=row.ends_turn,
+        stratum=row.stratum,
+        weight=row.weight,
+    )
+
+
+def question_record(question: Question) -> QuestionRecord:
+    return QuestionRecord(
+        subject=question.subject,
+        question=question_hash(question.asked),
+        bytes=question.asked.size,
+        choices=len(question.choices),
+        answer=question.answer,
     )
 
 

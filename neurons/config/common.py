@@ -28,6 +28,7 @@ IpAddress = Annotated[str, AfterValidator(_ip)]
 FileName = Annotated[str, AfterValidator(_file_name)]
 UserPath = Annotated[Path, AfterValidator(user_path)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Choices = Literal["auto", "letter", "cloze"]
 JsonFlag = Annotated[bool, Field(alias="json")]  # declare as `as_json: JsonFlag = False`
 
 
@@ -85,3 +86,11 @@ class Compute(Section):
         if self.autocast and self.precision == "float32" and "precision" in self.model_fields_set:
             raise ValueError("--neuron.autocast asks for half precision, and --neuron.precision for float32")
         return self
+
+
+class Answering(Compute):
+    """The same, where the model may be asked questions."""
+
+    choices: Choices = "auto"
+    """How it answers a question: by the letters of all the choices, or by each one's own words (cloze).
+    auto takes letter where the model gets a few easy questions right that way."""

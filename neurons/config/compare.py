@@ -4,15 +4,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from neurons.config.common import Compute, FileName, Wallet
+from neurons.config.common import Answering, FileName, UserPath, Wallet
 from neurons.config.dataset import DomainDataset
 from protocol.synapse import MAX_CONTEXT_BYTES, MAX_ROWS, MAX_STREAM_SECONDS
 from utils.settings import Command, Section
 
 MAX_ENTRANTS = 32
 MAX_DOMAINS = 32
-USUAL_ROWS = 16
-CHALLENGE_BYTES = 24 << 10  # about what any server has room to cache
 
 Margin = Annotated[float, Field(gt=0, le=8)]
 Confidence = Annotated[float, Field(ge=0.5, le=0.999999)]
@@ -21,6 +19,10 @@ Confidence = Annotated[float, Field(ge=0.5, le=0.999999)]
 class CompareLimits(Section):
     margin: Margin = 0.002
     """The least gap that matters, in bits per byte."""
+    accuracy_margin: Annotated[float, Field(gt=0, le=1)] = 0.01
+    """The least gap in accuracy on questions that matters."""
+    baseline: Annotated[str, Field(min_length=1)] | None = None
+    """Exit 0 only if no other entrant is worse than this one by more than the margin."""
     confidence: Confidence = 0.95
     """The chance that all the gaps' intervals hold at once, whenever the run stops."""
     max_bytes: PositiveInt = 1_000_000
@@ -31,17 +33,18 @@ class CompareLimits(Section):
 
 class CompareStream(Section):
     rows: Annotated[int, Field(ge=1, le=MAX_ROWS)] | None = None
-    """Rows in a challenge, dealt evenly among the domains. Left out, 16, or fewer if they are long."""
+    """Rows in a challenge, dealt evenly among the domains. Left out, as many as the run still needs
+    and every entrant can take."""
     context_bytes: Annotated[int, Field(ge=16, le=MAX_CONTEXT_BYTES)] = 128
-    """About how much text an entrant reads before it predicts."""
+    """About how much an entrant reads before it predicts. Left out, a conversation keeps all its turns."""
     span_bytes: Annotated[int, Field(ge=64, le=2_048)] = 896
     """About how much text is scored in a row."""
     timeout: PositiveFloat = MAX_STREAM_SECONDS
     """The most seconds for a server's challenge, and for waiting while it is busy. Silence fails sooner."""
 
     @property
-    def challenge_rows(self) -> int:
-        return self.rows or min(USUAL_ROWS, CHALLENGE_BYTES // (self.context_bytes + self.span_bytes))
+    def prompt_bytes(self) -> int:
+        return self.context_bytes if "context_bytes" in self.model_fields_set else MAX_CONTEXT_BYTES
 
 
 class CompareDataset(DomainDataset):
@@ -49,7 +52,7 @@ class CompareDataset(DomainDataset):
     """Send text that was sent before, as for a late vendor; or, with no text given, the built-in text."""
 
 
-class CompareNeuron(Compute):
+class CompareNeuron(Answering):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
     """The arithmetic of local entrants. A half precision may cost a model more than the margin."""
 
@@ -68,6 +71,8 @@ class CompareSettings(Command):
         list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=MAX_ENTRANTS)
     ]
     """Each is a model as core_server takes it, or a server: HOST:PORT, or HOTKEY@HOST:PORT."""
+    mcq: UserPath | None = None
+    """A file or folder of multiple-choice questions, alone or beside text."""
     compare: CompareLimits
     dataset: CompareDataset
     stream: CompareStream

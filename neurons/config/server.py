@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from neurons.config.caller import Address, HotkeyAddress
-from neurons.config.common import Compute, IpAddress, Port
+from neurons.config.common import Answering, IpAddress, Port
 from protocol.endpoint import is_loopback
 from protocol.synapse import OFFERS, Offer
 from utils.settings import Section
@@ -29,7 +29,7 @@ class Blacklist(Section):
     """The least seconds between a caller's queries of one kind."""
 
 
-class ServerNeuron(Compute):
+class ServerNeuron(Answering):
     model_name: Annotated[str, Field(min_length=1)] = "gpt2"
     """A hub name or NAME@REVISION, a folder, an adapter, FILE.gguf, or FILE.py:Class."""
     display_name: Annotated[str, Field(min_length=1, max_length=256)] | None = None

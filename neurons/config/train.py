@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from neurons.config.common import Compute, UserPath
+from neurons.config.common import Answering, Compute, UserPath
 from neurons.config.dataset import CorpusPaths, Dataset
 from utils.settings import Section
 
@@ -12,7 +12,7 @@ LOG, CHECKPOINTS = "loss.jsonl", "checkpoints"  # in a run's --output
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-class EvalNeuron(Compute):
+class EvalNeuron(Answering):
     model_name: str
     """A hub name or NAME@REVISION, a folder, an adapter, FILE.gguf, or FILE.py:Class."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "float32"

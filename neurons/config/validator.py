@@ -11,7 +11,14 @@ from neurons.config.network import NetworkSettings, RegistrySettings
 from neurons.config.web import DashboardSettings
 from protocol.errors import InputError, QueryError
 from protocol.network.fields import HotkeyAddress
-from protocol.synapse import DEFAULT_LM_TOPK, DEFAULT_NEXT_TOPK, MAX_ROWS, STANDARD_VOCAB_SIZE, Query
+from protocol.synapse import (
+    DEFAULT_LM_TOPK,
+    DEFAULT_NEXT_TOPK,
+    MAX_CONTEXT_BYTES,
+    MAX_ROWS,
+    STANDARD_VOCAB_SIZE,
+    Query,
+)
 from utils.settings import Command, Section
 
 RuleName = Literal["stream", "next"]
@@ -20,6 +27,7 @@ SYNAPSES = ("next", "lm", "stream")
 FIRST_STEPS = 20  # a peer is asked the synapses that set no weight in this many of its steps,
 SELDOM = 10  # and then in one of this many
 HELD_TOKENS = 8
+PROMPT_BYTES = 4_096
 CHAMPION_MARGIN = 0.002
 CHAMPION_ANSWERS = 5
 CHAMPION_FAILURES = 3
@@ -102,8 +110,8 @@ class DendriteSettings(Section):
 class StreamSettings(Section):
     rows: Annotated[int, Field(ge=2, le=256)] | None = None
     """Rows in each peer's challenge. Left out, --dataset.batch_size. Each domain gets at least two."""
-    context_bytes: Annotated[int, Field(ge=16, le=8_192)] = 96
-    """About how much text a server reads before it predicts."""
+    context_bytes: Annotated[int, Field(ge=16, le=MAX_CONTEXT_BYTES)] = 96
+    """About how much text a server reads before it predicts. Left out, a conversation keeps up to 4 kB."""
     span_bytes: Annotated[int, Field(ge=16, le=2_048)] = 224
     """About how much text is scored in a row."""
     timeout: PositiveFloat = 60
@@ -112,6 +120,10 @@ class StreamSettings(Section):
     """The small model that tells how hard each row is."""
     suspect_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """A peer under this share of the reference's bits has very likely seen the text, and earns nothing."""
+
+    @property
+    def prompt_bytes(self) -> int:
+        return self.context_bytes if "context_bytes" in self.model_fields_set else PROMPT_BYTES
 
 
 class ReportSettings(Section):

@@ -1,6 +1,7 @@
 """The documents that training and evaluation read: a corpus, in which question files count too."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, takewhile
 
 from neurons.config.dataset import Dataset
@@ -22,6 +23,7 @@ class Examples:
         saved_as = settings.encoding, settings.quotes
         quizzes = [path for path in paths if not settings.field and holds_questions(path, *saved_as)]
         questions = [question for path in quizzes for question in read_questions(path, *saved_as)]
+        self._as_text = settings.as_text
         self._answers = [question.answered(question.answer) for question in questions]
         others = {*found} - {*paths} | {*quizzes}
         self._corpus = open_corpus(settings, allow_empty=allow_empty or bool(quizzes), leave_out=others)
@@ -34,7 +36,8 @@ class Examples:
         return len(self._corpus) + len(self._answers)
 
     def __iter__(self) -> Iterator[Document]:
-        return chain(self._corpus, self._answers)
+        documents = chain(self._corpus, self._answers)
+        return (replace(each, turns=()) for each in documents) if self._as_text else documents
 
 
 def encode(document: Document, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
@@ -43,7 +46,3 @@ def encode(document: Document, tokenizer: Tokenizer) -> tuple[list[int], list[in
     alone = tokenizer.encode(document.text[: document.prompt_chars]) if document.prompt_chars else []
     shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, alone, strict=False)))
     return ids[:shared], ids[shared:]
-
-
-def has_target(document: Document) -> bool:
-    return not document.is_short and bool(document.text[document.prompt_chars :].strip())

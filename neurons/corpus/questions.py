@@ -17,6 +17,7 @@ from neurons.corpus.record import Record, Unreadable, field_name, nested
 from neurons.corpus.sources import find_sources
 from neurons.corpus.structured import read_records
 from protocol.errors import InputError
+from protocol.synapse import Asked
 
 LETTERS = string.ascii_lowercase
 CHOICES = ("choices", "options")
@@ -33,6 +34,10 @@ class Question:
     text: str
     choices: tuple[str, ...]
     answer: int
+
+    @property
+    def asked(self) -> Asked:
+        return Asked(self.text, self.choices)
 
     def answered(self, choice: int) -> Document:
         return make_document(f" {self.choices[choice]}", f"{self.text}\nAnswer:")

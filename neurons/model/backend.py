@@ -15,7 +15,7 @@ from torch import Tensor
 
 from neurons.model.tokenizer import Tokenizer
 from protocol.errors import FailureKind, QueryError
-from protocol.synapse import Vocabulary
+from protocol.synapse import Context, Vocabulary
 from utils.jobs import Job, finish
 
 Places = NDArray[np.int64]
@@ -116,9 +116,11 @@ class Backend(ABC):
         """`ids` as the model expects them: after its BOS, and never empty."""
         return [*self.tokenizer.bos, *ids] or [self.tokenizer.start]
 
-    def read(self, context: str) -> list[int]:
+    def read(self, context: Context) -> list[int]:
         """A scored row's context, begun."""
-        return self.begin(self.tokenizer.encode(context))
+        if isinstance(context, str):
+            return self.begin(self.tokenizer.encode(context))
+        return self.tokenizer.chat.context(context, self.window) or self.begin([])
 
     def newest(self, row: Sequence[int], limit: int) -> list[int]:
         """A begun row, with its oldest tokens dropped until it has at most `limit`. The BOS stays."""
@@ -139,17 +141,32 @@ class Backend(ABC):
 
     def token_losses(self, contexts: Sequence[list[int]], targets: Sequence[list[int]]) -> list[np.ndarray]:
         """The nats of each target token, given its row's context and the targets before it."""
-        rows = [self.begin(context) + target[:-1] for context, target in zip(contexts, targets, strict=True)]
-        answers = torch.tensor([token for target in targets for token in target], dtype=torch.long)
-        losses = np.empty(len(answers), np.float32)
+        return finish(self._losses([self.begin(context) for context in contexts], targets))
+
+    def choice_losses(self, context: list[int], choices: Sequence[list[int]]) -> Job[list[np.ndarray]]:
+        """The nats of each token of each choice, after one begun context."""
+        return self._losses([context] * len(choices), choices)
+
+    def _losses(self, contexts: Sequence[list[int]], targets: Sequence[list[int]]) -> Job[list[np.ndarray]]:
+        """Rows that are fed the same tokens, as single letters are, go through the model once."""
+        fed = [
+            (*context, *self.feedable(target[:-1])) for context, target in zip(contexts, targets, strict=True)
+        ]
+        readers: dict[tuple[tuple[int, ...], int], list[int]] = {}
+        for at, target in enumerate(targets):
+            readers.setdefault((fed[at], len(target)), []).append(at)
+        asked = [(rows, place) for (_, keep), rows in readers.items() for place in range(keep)]
+        losses = [np.empty(len(target), np.float32) for target in targets]
 
         def use(places: Places, logits: Tensor) -> None:
-            chosen = answers[places, None].to(logits.device)
-            losses[places] = -logits.log_softmax(-1).gather(1, chosen)[:, 0].cpu().numpy()
+            for (rows, at), nats in zip(
+                (asked[p] for p in places), -logits.log_softmax(-1).cpu().numpy(), strict=True
+            ):
+                for row in rows:
+                    losses[row][at] = nats[targets[row][at]]
 
-        keeps = [len(target) for target in targets]
-        finish(self.predict(rows, keeps, use))
-        return np.split(losses, np.cumsum(keeps))[:-1]
+        yield from self.predict([row for row, _ in readers], [keep for _, keep in readers], use)
+        return losses
 
     def _windows(self, rows: Sequence[Sequence[int]], keeps: Sequence[int]) -> Iterator[Window]:
         """What a stream sees of each row: a window's worth at its first prediction, and then it slides."""

@@ -8,10 +8,11 @@ from types import MappingProxyType
 
 import tokenizers
 
+from neurons.model.chat import ChatFormat
 from protocol.errors import InputError
-from protocol.synapse import MAX_VOCABULARY_BYTES, Vocabulary
+from protocol.synapse import MAX_VOCABULARY_BYTES, Context, Vocabulary
 from protocol.vocab.hints import find_hints, open_tokenizer
-from protocol.vocab.segment import LACKING, SPACE_MARK, Segment, Segmenter
+from protocol.vocab.segment import LACKING, SPACE_MARK, Segment, Segmenter, as_charged, text_to_cut
 from protocol.vocab.spelling import Spelling
 
 # Bytes that are no whole character, as surrogateescape shows them, with the space that would lead them.
@@ -37,7 +38,13 @@ class Tokenizer(ABC):
         if len(described) + sum(len(data) + 4 for data in self.tokens) > MAX_VOCABULARY_BYTES:
             described = b""
         undeclared = not described and self.has_own_cut and max(map(len, self.tokens)) > 1
-        return Vocabulary(self.tokens, described, undeclared)
+        return Vocabulary(
+            self.tokens, described, undeclared, self.chat.joined, self.chat.end_tokens, self.chat.has_template
+        )
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self)
 
     @abstractmethod
     def describe(self) -> bytes:
@@ -91,15 +98,16 @@ class Tokenizer(ABC):
             spelled = spelled.replace(SPACE_MARK, " ")
         return spelled in (text, text + " " if self.spelling.ends_words else " " + text)
 
-    def cut(self, context: str, span: str) -> list[Segment]:
+    def cut(self, context: Context, span: str, ends_turn: bool = False) -> list[Segment]:
         """The span as a validator cuts it. With no context, it keeps SentencePiece's leading space."""
-        hints = find_hints(self._declared, context, span) if self._declared else []
-        data = span.encode()
+        context, text = text_to_cut(self.vocabulary, context, span)
+        hints = find_hints(self._declared, context, text) if self._declared else []
+        data = text.encode()
         begun = self.decode(token for token, _, _ in hints[:3]).startswith((" ", SPACE_MARK))
         if begun and not context and not span.startswith((" ", SPACE_MARK)):
             shifted = [(token, start + bool(at), end + 1) for at, (token, start, end) in enumerate(hints)]
             data, hints = b" " + data, shifted
-        return self._segmenter.cut(data, hints)
+        return as_charged(self.vocabulary, self._segmenter.cut(data, hints), span, ends_turn)
 
     @cached_property
     def _declared(self) -> tokenizers.Tokenizer | None:

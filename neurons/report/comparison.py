@@ -5,22 +5,25 @@ A field that a format has added has a default, and a result of an earlier format
 
 import hashlib
 import json
-from itertools import pairwise
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from neurons.config.compare import MAX_DOMAINS, MAX_ENTRANTS, Confidence, Margin
-from neurons.scoring.paired import LEAST_ROWS, LONGEST_MATCH_SHARE, Interval, Verdict, is_in_doubt
-from protocol.synapse import MAX_CONTEXT_BYTES, MAX_ROWS
+from neurons.sampling.row import RowKind
+from neurons.scoring.paired import GateVerdict, Verdict
+from protocol.synapse import MAX_CHOICES, MAX_CONTEXT_BYTES, MAX_ROWS, Method
 
 METHOD = 2  # the format of today's results. Each is verified by its own
 ANCHOR_BITS = 20  # enough to find a row quickly, and too few to guess its words from
 
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){0,64}$")]
-Size = Annotated[int, Field(ge=1, le=MAX_CONTEXT_BYTES)]
+Size = Annotated[int, Field(ge=0, le=MAX_CONTEXT_BYTES)]
 Microbits = Annotated[int, Field(ge=0, lt=1 << 53)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Stop = Literal["decided", "limit", "text", "tokenizer", "interrupted", "failed"]
+Limit = Literal["bytes", "seconds", "quota"]
 
 
 class Stored(BaseModel):
@@ -38,6 +41,33 @@ class Party(Stored):
     signs: bool = False
     key_held: bool = False  # its hotkey lay in the referee's own wallets
     undeclared_cut: bool = False  # its spans are cut by longest match, and not as its tokenizer would
+    template: bool | None = None  # whether it has a chat template
+    commit: str | None = None  # of a local model on the hub, or else the hash of its weights
+
+
+class Source(Stored):
+    """A file, a folder or a data set, by the last part of its name."""
+
+    name: str
+    commit: str | None
+    public: bool
+
+
+class PoolTerms(Stored):
+    """The rows of one domain that there were to deal from, stratum by stratum, the oddest first."""
+
+    sources: list[Source]
+    rows: Annotated[list[Count], Field(min_length=1, max_length=4)]
+    shares: Annotated[list[Share], Field(min_length=1, max_length=4)]  # of their bytes
+    whole: bool  # whether they were all of the unsent text
+    near_copies: Count
+    unanswered: Count  # conversations with no assistant's turn, which were skipped
+
+
+class QuizTerms(Stored):
+    source: str
+    subjects: dict[str, Count]  # how many questions each had to deal
+    repeats: Count  # that were left out
 
 
 class Terms(Stored):
@@ -55,18 +85,39 @@ class Terms(Stored):
     context_bytes: int
     span_bytes: int
     method: Annotated[int, Field(ge=1, le=METHOD)] = 1
+    prompt_bytes: PositiveInt = MAX_CONTEXT_BYTES
     reused_text: bool = False  # text may have been sent before
-    public_text: bool = False
+    pools: dict[str, PoolTerms] = Field(default_factory=dict)  # by domain; without domains, under ""
+    quiz: QuizTerms | None = None
+    accuracy_margin: Share = 0.01
+    baseline: str | None = None  # an entrant's name
 
     @property
     def id(self) -> bytes:
         return digest(self, self.method)
 
     @property
+    def has_text(self) -> bool:
+        return self.method == 1 or bool(self.pools)
+
+    @property
+    def subjects(self) -> list[str]:
+        """Those that have figures of their own."""
+        return list(self.quiz.subjects) if self.quiz and len(self.quiz.subjects) > 1 else []
+
+    @property
     def alpha(self) -> float:
-        """The chance that one interval may miss, so that all the gaps' intervals hold together."""
+        """The chance that one interval on text may miss, so that all the gaps' intervals hold together."""
+        return self._pair_alpha / (1 + len(self.domains))
+
+    def quiz_alpha(self, subject: str) -> float:
+        """The same for questions. The subjects share half of it."""
+        return self._pair_alpha / (2 * len(self.subjects) if subject else 1 + bool(self.subjects))
+
+    @property
+    def _pair_alpha(self) -> float:
         pairs = max(1, len(self.entrants) * (len(self.entrants) - 1) // 2)
-        return (1 - self.confidence) / (pairs * (1 + len(self.domains)))
+        return (1 - self.confidence) / (pairs * max(1, self.has_text + bool(self.quiz)))
 
 
 class RowRecord(Stored):
@@ -74,16 +125,23 @@ class RowRecord(Stored):
     context: Hex  # its SHA-256
     span: Hex
     context_bytes: Size
-    span_bytes: Size
+    span_bytes: Annotated[Size, Field(ge=1)]
     anchor: Annotated[int, Field(ge=0, lt=1 << ANCHOR_BITS)]  # for finding the row in its text
+    kind: RowKind = "text"
+    ends_turn: bool = False
+    stratum: Count = 0
+    weight: Annotated[Count, Field(ge=1)] = 1
 
 
-class Score(Stored):
-    """One entrant's cost on each row of a challenge, with its receipt if it signs."""
-
-    microbits: list[Microbits]
+class Receipt(Stored):
     series: Hex | None = None
     signature: Hex | None = None
+
+
+class Score(Receipt):
+    """One entrant's cost on each row of a challenge."""
+
+    microbits: list[Microbits]
 
 
 class ChallengeRecord(Stored):
@@ -92,17 +150,51 @@ class ChallengeRecord(Stored):
     scores: dict[str, Score]  # by name; an entrant that has failed has none
 
 
+class QuestionRecord(Stored):
+    subject: str
+    question: Hex  # the SHA-256 of its text and its shuffled choices
+    bytes: Count
+    choices: Annotated[int, Field(ge=2, le=MAX_CHOICES)]
+    answer: Count  # the place of the right one
+
+
+class Sheet(Receipt):
+    """One entrant's distribution over the choices of each question."""
+
+    method: Method
+    shares: list[list[Share]]
+
+
+class QuizRecord(Stored):
+    number: int
+    salt: Hex  # it opens the hash of the answers that came with the questions
+    questions: Annotated[list[QuestionRecord], Field(min_length=1, max_length=MAX_ROWS)]
+    sheets: dict[str, Sheet]
+
+
 class Level(Stored):
     bpb: float | None
     bpb_ci: float | None
     rows: int
 
 
+class Accuracy(Stored):
+    accuracy: float | None = None
+    accuracy_ci: float | None = None
+    questions: int = 0
+
+
 class Gap(Stored):
-    gap: float | None  # the second's bits per byte, less the first's
+    gap: (
+        float | None
+    )  # the second's bits per byte less the first's; or the first's accuracy less the second's
     gap_ci: float | None
     verdict: Verdict  # of the first
     rows: int
+
+
+class QuizGap(Gap):
+    subjects: dict[str, Gap]
 
 
 class Attendance(Stored):
@@ -112,94 +204,64 @@ class Attendance(Stored):
     failure: str | None
 
 
-class Entrant(Attendance, Level):
+class Entrant(Attendance, Accuracy, Level):
     name: str
     model: str
     hotkey: str | None
     status: Literal["ok", "failed"]
     signed: bool
-    undeclared_cut: bool = False
     domains: dict[str, Level]
+    subjects: dict[str, Accuracy] = Field(default_factory=dict)
+    choices: str | None = None  # how it answered questions
+    template: bool | None = None
+    commit: str | None = None
+    undeclared_cut: bool = False
+    standout_rows: int | None = None  # None where there is no other entrant to hold it against
 
 
 class Pair(Gap):
     first: str
     second: str
     domains: dict[str, Gap]
+    questions: QuizGap | None = None
+    gap_without_standouts: float | None = None  # None where neither has any
+
+
+class Gate(Stored):
+    name: str
+    model: str
+    verdict: GateVerdict
+
+
+class Scored(Stored):
+    """How many rows of one kind, or questions, and their mean bytes."""
+
+    count: int
+    context_bytes: float
+    span_bytes: float
 
 
 class Comparison(Stored):
     stopped: Stop
+    limit: Limit | None = None  # the one that stopped it
     bytes: int
     rows: int
     margin: float
     confidence: float
     assumes_no_collusion: bool
     reused_text: bool = False
+    scored: dict[str, Scored] = Field(default_factory=dict)  # by kind of row, and under "question"
     entrants: list[Entrant]
     pairs: list[Pair]
+    gate: list[Gate] = Field(default_factory=list)
     id: Hex
     terms: Terms
     challenges: list[ChallengeRecord]
+    quizzes: list[QuizRecord] = Field(default_factory=list)
     signature: Hex = ""
 
     def entrant(self, name: str) -> Entrant:
         return next(each for each in self.entrants if each.name == name)
-
-
-def neighbours(result: Comparison) -> list[Pair]:
-    """The pairs that stand next to each other, among the entrants that have not failed."""
-    adjacent = set(pairwise(each.name for each in result.entrants if each.status == "ok"))
-    return [pair for pair in result.pairs if (pair.first, pair.second) in adjacent]
-
-
-def telling_pairs(result: Comparison) -> list[Pair]:
-    """The neighbours, and any other rival that the first entrant does not beat throughout."""
-    adjacent, finished = neighbours(result), sum(each.status == "ok" for each in result.entrants)
-    unbeaten = [
-        pair
-        for pair in result.pairs[: max(0, finished - 1)]
-        if any(gap.verdict != "better" for gap in (pair, *pair.domains.values()))
-    ]
-    return [pair for pair in result.pairs if pair in adjacent or pair in unbeaten]
-
-
-def is_measured(level: Level, margin: float) -> bool:
-    return level.rows >= LEAST_ROWS and level.bpb_ci is not None and level.bpb_ci < margin
-
-
-def has_failed(result: Comparison) -> bool:
-    """Whether too few entrants are left to go on."""
-    return sum(each.status == "ok" for each in result.entrants) < min(2, len(result.entrants))
-
-
-def blames_cut(result: Comparison, pair: Pair, domain: str) -> bool:
-    """Whether a cut by longest match could have caused a gap, so that no more text will settle it."""
-    gap, doubts = (
-        pair.domains.get(domain, pair),
-        [doubt(result.entrant(name), domain) for name in (pair.first, pair.second)],
-    )
-    return gap.gap is not None and is_in_doubt(
-        Interval(gap.gap, gap.gap_ci or 0, gap.rows), result.margin, *doubts
-    )
-
-
-def doubt(entrant: Entrant, domain: str) -> float:
-    """The bits per byte that it may have lost to a cut by longest match."""
-    return LONGEST_MATCH_SHARE * (entrant.domains.get(domain, entrant).bpb or 0) * entrant.undeclared_cut
-
-
-def open_questions(result: Comparison, *, settleable: bool = False) -> set[str]:
-    """The domains in which something is undecided, with "" for the overall figure."""
-    if len(result.entrants) == 1:
-        levels: dict[str, Level] = {"": result.entrants[0], **result.entrants[0].domains}
-        return {domain for domain, level in levels.items() if not is_measured(level, result.margin)}
-    return {
-        domain
-        for pair in neighbours(result)
-        for domain, gap in [("", pair), *pair.domains.items()]
-        if gap.verdict == "undecided" and not (settleable and blames_cut(result, pair, domain))
-    }
 
 
 def digest(stored: Stored, method: int, *leave_out: str) -> bytes:

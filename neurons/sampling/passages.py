@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
+from neurons.corpus.document import Document
 from neurons.corpus.part import Part
 from neurons.sampling.cuts import TextRange
 from neurons.sampling.plan import EpochPlan, FileGroup
@@ -22,6 +23,7 @@ class Passage:
     end: int
     file: Path
     number: int  # of the document in its file, from 0
+    exchange: Document | None = None  # the whole document, if only its answers are to be scored
 
     def read(self) -> bytes:
         return self.document.read(self.start, self.end)
@@ -30,8 +32,8 @@ class Passage:
 class _Grid:
     """A group's passages by number. Document d, at byte b of the group, begins at slot b // row_bytes + d."""
 
-    def __init__(self, group: FileGroup, plan: EpochPlan, parts: Parts) -> None:
-        self.group, self._parts = group, parts
+    def __init__(self, group: FileGroup, plan: EpochPlan, parts: Parts, as_text: bool) -> None:
+        self.group, self._parts, self._as_text = group, parts, as_text
         labels = (plan.epoch, group.number, group.row_bytes)
         self._shuffle = Shuffle(group.slots, plan.seed, *labels)
         self._random = SeededRandom(plan.seed, "edges", *labels)
@@ -52,10 +54,13 @@ class _Grid:
             return (part.entry(share.first + index)[0] + shift) // row_bytes + self._documents[at] + index
 
         index = bisect.bisect(range(share.documents), slot, key=first_slot) - 1
-        start, end, _, is_short = part.entry(share.first + index)
+        start, end, prompt_chars, is_short = part.entry(share.first + index)
         if is_short:
             return None
         document, place = TextRange(part.read, start, end - start), slot - first_slot(index)
+        if not self._as_text and (prompt_chars or part.turns(share.first + index)):
+            whole = Passage(document, 0, document.size, file, share.first + index)
+            return None if place else replace(whole, exchange=part.document(whole.number))
         edges = self._edge(document, place, slot), self._edge(document, place + 1, slot + 1)
         return Passage(document, *edges, file, share.first + index)
 
@@ -68,10 +73,14 @@ class _Grid:
         return document.size if target >= document.size - play - 1 else document.cut(target)
 
 
-def walk(plan: EpochPlan, cursors: dict[int, int], parts: Parts, sent: SentText) -> Iterator[Passage]:
-    """Passages that have not been sent, moving `cursors` on. The caller marks what it uses of each."""
+def walk(
+    plan: EpochPlan, cursors: dict[int, int], parts: Parts, sent: SentText, *, as_text: bool
+) -> Iterator[Passage]:
+    """Exchanges, and passages that have not been sent, moving `cursors` on. The caller marks what it uses."""
     grids = [
-        _Grid(group, plan, parts) for group in plan.lots if group.bytes_left(cursors.get(group.number, 0))
+        _Grid(group, plan, parts, as_text)
+        for group in plan.lots
+        if group.bytes_left(cursors.get(group.number, 0))
     ]
     random = SeededRandom(plan.seed, "lots", plan.epoch)
     while grids:
@@ -80,7 +89,9 @@ def walk(plan: EpochPlan, cursors: dict[int, int], parts: Parts, sent: SentText)
         group, found = grid.group, None
         while not found and (cursor := cursors.get(group.number, 0)) < group.slots:
             cursors[group.number] = cursor + 1
-            found = _unsent(grid.passage(cursor), sent, scrap_bytes(group.row_bytes))
+            found = grid.passage(cursor)
+            if found and not found.exchange:
+                found = unsent_part(found, sent, scrap_bytes(group.row_bytes))
         if cursors[group.number] == group.slots:
             grids.remove(grid)
         if found:
@@ -92,9 +103,9 @@ def scrap_bytes(row_bytes: int) -> int:
     return max(1, min(MIN_PIECE_BYTES, row_bytes // 2))
 
 
-def _unsent(passage: Passage | None, sent: SentText, least: int) -> Passage | None:
+def unsent_part(passage: Passage, sent: SentText, least: int) -> Passage | None:
     """Its longest unsent stretch, unless that is a scrap. A whole document is never a scrap."""
-    if not passage or not (free := sent.unsent(passage.document, passage.start, passage.end)):
+    if not (free := sent.unsent(passage.document, passage.start, passage.end)):
         return None
     start, end = max(free, key=lambda pair: pair[1] - pair[0])
     if (start, end) != (passage.start, passage.end):

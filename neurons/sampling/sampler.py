@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from neurons.config.dataset import DomainDataset
 from neurons.corpus.stats import CorpusStats
-from neurons.sampling.rows import Row, RowRequest, TextSample
+from neurons.sampling.filling import RowRequest, TextSample
+from neurons.sampling.row import Row
 from neurons.sampling.state import Record
 from neurons.sampling.supply import OutOfText, TextSupply
 from protocol.errors import InputError
@@ -34,7 +35,7 @@ class Sampler(contextlib.ExitStack):
         self, settings: DomainDataset, folder: Path | None = None, *, spends: bool = True, reuse: bool
     ) -> None:
         super().__init__()
-        record = Record() if spends else None
+        record = self.record = Record() if spends else None
         if record:
             self.callback(record.database.close)
         folder = folder or Path(self.enter_context(tempfile.TemporaryDirectory()))

@@ -94,7 +94,7 @@ def _entries(text: TextRange, start: int, end: int) -> Iterator[Entry]:
             anchor, anchor_at = _digest(piece), 0
             if len(piece) >= MIN_PIECE_BYTES:
                 middle = (len(piece) - MIN_PIECE_BYTES) // 2
-                hashes = _shingles(piece[middle : middle + MIN_PIECE_BYTES])
+                hashes = shingles(piece[middle : middle + MIN_PIECE_BYTES])
                 anchor, anchor_at = int(hashes.min()), middle + int(hashes.argmin())
             vouched = edges[max(0, at - 1)] - begin, edges[min(count, at + 2)] - begin
             yield anchor, _digest(piece), *vouched, len(piece), anchor_at
@@ -108,7 +108,7 @@ def _anchors(data: bytes) -> dict[int, list[int]]:
     if len(data) < MIN_PIECE_BYTES:
         found += [(_digest(data), 0), *((anchor ^ 1, at) for anchor, at in found)]
     else:
-        hashes = _shingles(data)
+        hashes = shingles(data)
         windows = sliding_window_view(hashes, WINDOW)
         least = np.unique(windows.argmin(1) + np.arange(len(windows)))
         found += zip(hashes[least].tolist(), least.tolist(), strict=True)
@@ -125,7 +125,7 @@ def _paragraphs(data: bytes) -> Iterator[tuple[int, int]]:
         yield low, low + len(data[low:high].rstrip())
 
 
-def _shingles(data: bytes) -> NDArray[np.int64]:
+def shingles(data: bytes) -> NDArray[np.int64]:
     return np.convolve(np.frombuffer(data, np.uint8).astype(np.int64), WEIGHTS, "valid")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +12,10 @@ from neurons.corpus.corpus import Corpus
 from neurons.corpus.part import PartGone
 from neurons.corpus.stats import CorpusStats
 from neurons.corpus.watcher import CorpusWatcher
+from neurons.sampling.filling import RowRequest, TextSample, fill, fill_by_repeating
 from neurons.sampling.passages import walk
 from neurons.sampling.plan import EpochPlan, reconcile, recut
-from neurons.sampling.rows import Row, RowRequest, TextSample, fill, fill_by_repeating
+from neurons.sampling.row import Row
 from neurons.sampling.sent import SentText
 from neurons.sampling.state import Place, Record
 from utils.shuffle import SeededRandom, seed_or_secret
@@ -69,25 +69,9 @@ class TextSupply:
         return replaced
 
     def pool(self, request: RowRequest) -> list[Row]:
-        """Up to this many more rows, which are not spent until `spend` is given them."""
+        """Up to this many more rows, of which none is spent yet."""
         batch = self._attempt(replace(request, or_fewer=True), self._plan, self._cursors, spends=False)
         return batch.rows if batch else []
-
-    def spend(self, rows: Sequence[Row]) -> list[Row]:
-        """Save rows of a pool as sent. Gives them, less any that another sender has had meanwhile."""
-        if not self._record:
-            return list(rows)
-        record, kept = self._record.database, []
-        sent = SentText([] if self._reuse else [record], [record])
-        with self._record.held():
-            for row in rows:
-                assert row.source
-                text, bounds = row.source.document, (row.source.start, row.source.end)
-                if sent.unsent(text, *bounds) == [bounds]:
-                    sent.mark(text, *bounds)
-                    kept.append(row)
-            record.commit()
-        return kept
 
     def draw(self, request: RowRequest) -> TextSample:
         try:
@@ -189,7 +173,7 @@ class TextSupply:
             with record.held() if record else contextlib.nullcontext():
                 if record:
                     record.mark_spent_files(part for _, part in parts.values())
-                passages = walk(plan, cursors, parts, sent)
+                passages = walk(plan, cursors, parts, sent, as_text=self._settings.as_text)
                 if not (batch := (fill_by_repeating if repeat else fill)(request, passages, sent, random)):
                     return None
                 for database in homes:

@@ -8,8 +8,8 @@ import numpy as np
 from neurons.corpus.corpus import Corpus
 from neurons.corpus.document import CUT
 from neurons.corpus.tokens import CorpusTokenizer
+from neurons.sampling.filling import RowRequest
 from neurons.sampling.passages import scrap_bytes
-from neurons.sampling.rows import RowRequest
 from utils.progress import ProgressBar
 from utils.shuffle import Epochs
 

@@ -1,30 +1,33 @@
 """What rows cost a model whose weights are at hand: the bits that it would be charged as a server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from neurons.model.backend import Backend, Places, real_places, require_finite
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.stream import Cost, floored_bits
 from protocol.synapse import Vocabulary
 from protocol.vocab.segment import LACKING
 from utils.jobs import Job
 
 
-def bits(model: Backend, rows: Sequence[Row]) -> Job[list[Cost]]:
-    """Raises QueryError if the model gives NaN."""
+def bits(
+    model: Backend, rows: Sequence[Row], progress: Callable[[float], None] = lambda _: None
+) -> Job[list[Cost]]:
+    """Raises QueryError if the model gives NaN. `progress` is told the share that is done."""
     tokenizer = model.tokenizer
-    cuts = [tokenizer.cut(row.context, row.span) for row in rows]
+    cuts = [tokenizer.cut(*row.target) for row in rows]
     spans = [[segment.token for segment in cut if segment.token != LACKING] for cut in cuts]
     fed = [model.read(row.context) + model.feedable(span[:-1]) for row, span in zip(rows, spans, strict=True)]
     named = np.array([token for span in spans for token in span], np.int64)
-    found, counts = np.empty(len(named)), [len(span) for span in spans]
+    found, counts = np.full(len(named), np.nan), [len(span) for span in spans]
 
     def use(places: Places, logits: torch.Tensor) -> None:
         found[places] = _token_bits(logits, named[places], tokenizer.vocabulary)
+        progress(float(np.isfinite(found).mean()))
 
     yield from model.predict(fed, counts, use)
     return list(map(Cost.of, cuts, np.split(found, np.cumsum(counts))))

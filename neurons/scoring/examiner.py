@@ -1,6 +1,7 @@
 """Putting one step's challenge to one peer. Whatever the peer does, the result is an Outcome."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from neurons.config.validator import StepSettings
 from neurons.corpus.document import CUT
-from neurons.sampling.rows import Row, RowRequest
+from neurons.sampling.filling import RowRequest
+from neurons.sampling.row import Row
 from neurons.sampling.sampler import Sampler
 from neurons.scoring.outcome import Answered, Domains, Failure, Outcome, StreamScore, Synapses
 from neurons.scoring.reference import Reference
@@ -26,6 +28,8 @@ from protocol.synapse import MAX_VOCABULARY_BYTES, Query, not_offered
 from protocol.vocab.standard import standard_vocabulary
 
 BUSY_SECONDS = 60  # the longest wait for a busy peer, however long the timeouts are
+FARTHEST_SECONDS = 0.25  # a longer round trip earns no more time, since a peer can fake one
+TURN_STEP = 64  # turns are rounded up to this, so that a stream's deadline shows no span's end
 
 
 @dataclass(frozen=True)
@@ -86,9 +90,10 @@ class Examiner:
         while began is None:
             try:
                 segmenter = await self.vocabularies.segmenter(connection)
-                counter = counter or BitCounter(await segmenter.cut([(r.context, r.span) for r in rows]))
+                counter = counter or BitCounter(await segmenter.cut([row.target for row in rows]))
                 size = counter.stream_size(segmenter.vocabulary, contexts)
-                async with connection.stream(segmenter.vocabulary, self._stream_timeout, size=size) as stream:
+                timeout = self._stream_timeout + distance_seconds(counter, await connection.round_trip())
+                async with connection.stream(segmenter.vocabulary, timeout, size=size) as stream:
                     began = time.monotonic()  # from here on the challenge counts, however it ends
                     await play(stream, segmenter.vocabulary, contexts, counter)
             except QueryError as error:
@@ -103,14 +108,14 @@ class Examiner:
     async def _score(self, rows: Sequence[Row], counter: BitCounter, seconds: float) -> StreamScore:
         assert self._reference
         reference = await self._reference.bits(rows)
+        weights = np.array([row.weight for row in rows])
+        unanswered = [bits[paid:].sum() for bits, paid in zip(reference, counter.answered, strict=True)]
         return StreamScore(
-            bits=counter.bits,
-            sizes=counter.sizes,
-            reference=np.array([bits.sum() for bits in reference]),
-            unanswered=np.array(
-                [bits[paid:].sum() for bits, paid in zip(reference, counter.answered, strict=True)]
-            ),
-            standard_tokens=sum(len(standard_vocabulary().encode(row.span)) for row in rows),
+            bits=weights * counter.bits,
+            sizes=weights * [len(row.span.encode()) for row in rows],
+            reference=weights * [bits.sum() for bits in reference],
+            unanswered=weights * unanswered,
+            standard_tokens=sum(row.weight * len(standard_vocabulary().encode(row.span)) for row in rows),
             seconds=seconds,
             domains=_domains(rows),
         )
@@ -119,6 +124,11 @@ class Examiner:
         await self.vocabularies.close()
         if self._reference:
             self._reference.close()
+
+
+def distance_seconds(counter: BitCounter, round_trip: float) -> int:
+    """What a stream's round trips take, which no model can help."""
+    return int(math.ceil(counter.turns / TURN_STEP) * TURN_STEP * min(round_trip, FARTHEST_SECONDS))
 
 
 def _domains(rows: Sequence[Row]) -> Domains:
@@ -141,9 +151,9 @@ def answered_part(rows: Sequence[Row], counter: BitCounter) -> Answered:
         paid = {end: so_far for end, so_far in ends if end <= counter.answered[at]}
         starts = [row.span[: cut.start()] for cut in CUT.finditer(row.span)]
         if whole := [start for start in starts if len(start.encode()) in paid]:
-            kept.append(replace(row, span=whole[-1]))
+            kept.append(replace(row, span=whole[-1], ends_turn=False))
             bits.append(paid[len(whole[-1].encode())])
-    return Answered(kept, np.array(bits))
+    return Answered(kept, np.array(bits) * [row.weight for row in kept])
 
 
 async def deal_challenges(

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.topk_losses import ForwardScore
 from protocol.errors import FailureKind, OtherHotkey, QueryError
 from protocol.vocab.segment import LACKING_BITS
@@ -21,7 +21,7 @@ Domains = Mapping[str, slice]  # where each domain's rows lie in a challenge; wi
 
 @dataclass(frozen=True)
 class StreamScore:
-    """A challenge whose contexts were sent. Every array is [rows]."""
+    """A challenge whose contexts were sent. Every array is [rows], and is multiplied by their weights."""
 
     bits: NDArray[np.float64]  # charged for what was named
     sizes: NDArray[np.int64]  # bytes in the span

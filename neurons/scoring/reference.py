@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.stream import Cost
 from protocol.errors import InputError, QueryError
 from utils.jobs import finish

@@ -13,9 +13,9 @@ from loguru import logger
 
 from protocol.errors import FailureKind, QueryError
 from protocol.rpc.dendrite import Connection
-from protocol.synapse import Vocabulary
+from protocol.synapse import Context, Vocabulary
 from protocol.vocab.hints import Hint
-from protocol.vocab.segment import Segment, Segmenter
+from protocol.vocab.segment import Segment, Segmenter, as_charged, text_to_cut
 
 CLOCK_SECONDS = 45  # a backstop; the child's own cap on CPU time acts long before
 MAX_ANSWER_BYTES = 64 << 20
@@ -36,12 +36,17 @@ class SandboxedSegmenter:
         self._lock = asyncio.Lock()
         self._failures = self._sitting_out = 0
 
-    async def cut(self, rows: Sequence[tuple[str, str]]) -> list[list[Segment]]:
-        """The pieces of each (context, span) row's span."""
+    async def cut(self, rows: Sequence[tuple[Context, str, bool]]) -> list[list[Segment]]:
+        """The segments of each row's span, given its context and whether it ends a turn."""
+        texts = [text_to_cut(self.vocabulary, context, span) for context, span, _ in rows]
         async with self._lock:
-            hints = await self._hints(rows) or [[] for _ in rows]
-        spans = [span.encode() for _, span in rows]
-        return await asyncio.to_thread(lambda: list(map(self._segmenter.cut, spans, hints)))
+            hints = await self._hints(texts)
+
+        def segments(at: int) -> list[Segment]:
+            found = self._segmenter.cut(texts[at][1].encode(), hints[at] if hints else [])
+            return as_charged(self.vocabulary, found, *rows[at][1:])
+
+        return await asyncio.to_thread(lambda: list(map(segments, range(len(rows)))))
 
     @property
     def has_failed(self) -> bool:

@@ -1,13 +1,13 @@
 """The caller's side of TextCausalLMStream: naming each token, and charging for it in bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from protocol.rpc.dendrite import Stream
-from protocol.synapse import Vocabulary, quota_bytes
+from protocol.synapse import Context, Vocabulary, context_quota, quota_bytes
 from protocol.vocab.segment import LACKING, LACKING_BITS, Segment
 
 EPSILON = 1e-6
@@ -84,10 +84,15 @@ class BitCounter:
         """How many bytes of each row's span are paid for."""
         return self._starts[:, self._named]
 
-    def stream_size(self, vocabulary: Vocabulary, contexts: Sequence[str]) -> int:
+    @property
+    def turns(self) -> int:
+        """The round trips that all of it takes."""
+        return 2 * int(self._counts.max()) + 2
+
+    def stream_size(self, vocabulary: Vocabulary, contexts: Sequence[Context]) -> int:
         """What playing all of it takes from a quota."""
         named = [vocabulary.tokens[token] for row in self._rows for token, _ in row if token != LACKING]
-        return quota_bytes([*named, *(context.encode() for context in contexts)])
+        return quota_bytes(named) + context_quota(contexts)
 
     def charge(self, bits: NDArray[np.float64]) -> None:
         self.bits[self.live] += bits
@@ -105,7 +110,13 @@ class BitCounter:
         return keep
 
 
-async def play(stream: Stream, vocabulary: Vocabulary, contexts: Sequence[str], counter: BitCounter) -> None:
+async def play(
+    stream: Stream,
+    vocabulary: Vocabulary,
+    contexts: Sequence[Context],
+    counter: BitCounter,
+    progress: Callable[[float], None] = lambda _: None,
+) -> None:
     """Name every token of the rows. Each prediction is charged before its answer is revealed."""
     if not len(counter.live):
         return
@@ -115,3 +126,4 @@ async def play(stream: Stream, vocabulary: Vocabulary, contexts: Sequence[str], 
         counter.charge(bucket_bits(message, tokens, vocabulary))
         counter.charge(place_bits(await stream.within(tokens // vocabulary.width), tokens, vocabulary))
         message = await stream.advance(tokens, counter.advance())
+        progress(counter.answered.sum() / counter.sizes.sum())

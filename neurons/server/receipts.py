@@ -12,6 +12,7 @@ from neurons.scoring.stream import BitCounter, bucket_bits, place_bits
 from protocol.errors import FailureKind, QueryError
 from protocol.rpc.axon import NamedTokens
 from protocol.rpc.receipts import MICROBITS, ClaimedRow
+from protocol.synapse import Context
 
 TOLERANCE_BITS = 1e-3  # a row; two machines' exp and log may differ in the last place
 
@@ -36,11 +37,11 @@ class StreamSigner:
         bits += place_bits(step.over_places, step.tokens, vocabulary)
         self._charges.append(_Charge(step.buckets, step.tokens, step.keep, bits))
 
-    async def confirm(self, contexts: Sequence[str], claim: Sequence[ClaimedRow]) -> None:
+    async def confirm(self, contexts: Sequence[Context], claim: Sequence[ClaimedRow]) -> None:
         await asyncio.to_thread(self._confirm, contexts, claim)
 
-    def _confirm(self, contexts: Sequence[str], claim: Sequence[ClaimedRow]) -> None:
-        counter = BitCounter([self._tokenizer.cut(row.context, row.span) for row in claim])
+    def _confirm(self, contexts: Sequence[Context], claim: Sequence[ClaimedRow]) -> None:
+        counter = BitCounter([self._tokenizer.cut(row.context, row.span, row.ends_turn) for row in claim])
         if [claim[row].context for row in counter.live.tolist()] != list(contexts):
             raise _refusal("the contexts are not those that were sent")
         for charge in self._charges:

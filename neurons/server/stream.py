@@ -15,10 +15,11 @@ from neurons.engine.sequence import Request, Sequence
 from neurons.engine.worker import URGENT
 from neurons.model.backend import Backend, real_places, require_finite
 from protocol.errors import FailureKind, QueryError
-from protocol.synapse import MAX_STREAM_TOKENS
+from protocol.synapse import MAX_STREAM_TOKENS, Context
 from utils.jobs import Job, once
 
 SOFTMAX_ROWS = 8  # at once, so that they stay in a CPU's cache
+LONG_ROW_TOKENS = 1_024
 
 Message = NDArray[np.float16]
 
@@ -29,7 +30,7 @@ class ServerStream(Request):
     tokens_left = MAX_STREAM_TOKENS
 
     def __init__(
-        self, model: Backend, scheduler: Scheduler, contexts: abc.Sequence[str], stake: float
+        self, model: Backend, scheduler: Scheduler, contexts: abc.Sequence[Context], stake: float
     ) -> None:
         super().__init__(model, stake, model.window)
         self._scheduler, self._contexts = scheduler, contexts
@@ -41,9 +42,11 @@ class ServerStream(Request):
         return await asyncio.wrap_future(self._buckets)
 
     async def within(self, buckets: NDArray[np.int64]) -> Message:
-        """The log-probability of each place, given each row's bucket: [live rows, width]."""
+        """The log-probability of each place, given each row's bucket: [live rows, width].
 
-        return await self._scheduler.worker.run(once(lambda: self._places(buckets)), self.rank)
+        It needs only the logits at hand, so it does not wait for the model, which may be at another's pass.
+        """
+        return self._places(buckets)
 
     async def advance(self, tokens: NDArray[np.int64], keep: NDArray[np.bool_]) -> Message:
         """End the rows that are not kept, and feed each of the others its token."""
@@ -76,6 +79,7 @@ class ServerStream(Request):
     def _logits(self) -> list[torch.Tensor]:
         return [each.logits for each in self.sequences if each.logits is not None]
 
+    @torch.inference_mode()
     def _places(self, buckets: NDArray[np.int64]) -> Message:
         vocabulary = self.model.tokenizer.vocabulary
         width, starts = vocabulary.width, (buckets * vocabulary.width).tolist()
@@ -87,7 +91,7 @@ class ServerStream(Request):
         model, rows = self.model, []
         for context in self._contexts:
             rows.append(model.newest(model.read(context), self.window))
-            if len(rows) % 32 == 0:
+            if len(rows) % 32 == 0 or len(rows[-1]) > LONG_ROW_TOKENS:
                 yield
         self._require_room(sum(model.cache_bytes(1, len(row)) for row in rows))
         self.sequences = [Sequence(self, row) for row in rows]

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
+from typing import cast
 
 import numpy as np
 from loguru import logger
@@ -15,11 +16,14 @@ from transformers import PreTrainedModel
 
 from neurons.config.train import Learning, TrainDataset
 from neurons.corpus.document import Document
-from neurons.corpus.examples import Examples, encode, has_target
+from neurons.corpus.examples import Examples, encode
 from neurons.model.tokenizer import Tokenizer
 from neurons.model.transformers.traits import window_of
+from neurons.sampling.row import response_row, responses
 from neurons.training.losses import TrainingRow, dropped
 from protocol.errors import InputError
+from protocol.synapse import Message
+from protocol.vocab.segment import LACKING
 from utils.jobs import Job
 from utils.shuffle import Epochs
 
@@ -34,7 +38,7 @@ Dropper = Callable[[list[int]], NDArray[np.bool_]]
 @dataclass(frozen=True)
 class TrainingRows:
     entries: NDArray[np.void]  # of ENTRY
-    bounds: NDArray[np.int64]  # [rows, 2], places in `entries`
+    bounds: NDArray[np.int64]  # [rows, 3]: two places in `entries`, and whether the BOS goes first
     bos: list[int]
     documents: int
     digest: str  # of the tokens and their marks, so it is the same however the text was stored
@@ -43,9 +47,10 @@ class TrainingRows:
         return len(self.bounds)
 
     def __getitem__(self, index: int) -> TrainingRow:
-        part = self.entries[slice(*self.bounds[index])]
-        scored = np.concatenate([np.zeros(len(self.bos) + 1, np.bool_), part["scored"][1:]])
-        return TrainingRow(np.concatenate([np.array(self.bos, np.uint32), part["token"]]), scored)
+        start, end, begun = self.bounds[index].tolist()
+        part, bos = self.entries[start:end], np.array(self.bos * begun, np.uint32)
+        scored = np.concatenate([np.zeros(len(bos) + 1, np.bool_), part["scored"][1:]])
+        return TrainingRow(np.concatenate([bos, part["token"]]), scored)
 
     def __iter__(self) -> Iterator[TrainingRow]:
         return (self[index] for index in range(len(self)))
@@ -62,6 +67,7 @@ class RowPacker:
     tokenizer: Tokenizer
     block: int  # the tokens in a row of plain text
     record_block: int  # the most in a row of a prompt and its response
+    window: int
     drop: Dropper | None = None
 
     def cut(self, documents: Iterable[Document]) -> Job[TrainingRows]:
@@ -69,16 +75,17 @@ class RowPacker:
         size = plain_start = count = chars = 0
         with tempfile.TemporaryFile() as file:
             for document in documents:
-                if document.prompt_chars:
-                    entries = self._record(document)
-                    bounds.extend(self._windows(plain_start, size, self.block))
-                    plain_start = size + len(entries)
-                    bounds.extend(self._windows(size, plain_start, self.record_block))
-                else:
-                    entries = self._plain(document, follows=size > plain_start)
-                file.write(data := entries.tobytes())
-                digest.update(data)
-                size += len(entries)
+                stands_alone = bool(document.turns or document.prompt_chars)
+                for entries in self._parts(document, follows=size > plain_start):
+                    if stands_alone:
+                        bounds.extend(self._windows(plain_start, size, self.block))
+                        plain_start = size + len(entries)
+                        bounds.extend(
+                            self._windows(size, plain_start, self.record_block, begun=not document.turns)
+                        )
+                    file.write(data := entries.tobytes())
+                    digest.update(data)
+                    size += len(entries)
                 count += 1
                 if (chars := chars + len(document.text)) > CHARS_BETWEEN_PAUSES:
                     chars = 0
@@ -87,8 +94,27 @@ class RowPacker:
             file.flush()
             stored = np.memmap(file, ENTRY, "r") if size else np.empty(0, ENTRY)
         return TrainingRows(
-            stored, np.array(bounds).reshape(-1, 2), self.tokenizer.bos, count, digest.hexdigest()
+            stored, np.array(bounds).reshape(-1, 3), self.tokenizer.bos, count, digest.hexdigest()
         )
+
+    def _parts(self, document: Document, *, follows: bool) -> Iterable[NDArray[np.void]]:
+        if document.turns:
+            return self._conversation(document)
+        return [self._record(document) if document.prompt_chars else self._plain(document, follows=follows)]
+
+    def _conversation(self, document: Document) -> Iterator[NDArray[np.void]]:
+        """The tokens that are scored, after what a server would read. Answers share a row where they can."""
+        held = np.empty(0, ENTRY)
+        for row in (response_row(document, start) for start in responses(document)):
+            context = self.tokenizer.chat.context(cast(tuple[Message, ...], row.context), self.window)
+            answer = [token for token, _ in self.tokenizer.cut(*row.target) if token != LACKING]
+            entries = self._answered(context, answer, self.record_block)
+            if np.array_equal(entries["token"][: len(held)], held["token"]) and len(held) <= len(context):
+                entries[: len(held)] = held
+            else:
+                yield held
+            held = entries
+        yield held
 
     def _plain(self, document: Document, *, follows: bool) -> NDArray[np.void]:
         tokenizer = self.tokenizer
@@ -104,9 +130,11 @@ class RowPacker:
     def _record(self, document: Document) -> NDArray[np.void]:
         prompt, response = encode(document, self.tokenizer)
         response += [] if self.tokenizer.eos is None else [self.tokenizer.eos]
+        return self._answered(prompt, response, self.record_block - len(self.tokenizer.bos))
+
+    def _answered(self, prompt: list[int], response: list[int], room: int) -> NDArray[np.void]:
         entries = self._entries(prompt + response)
         entries["scored"][: len(prompt)] = False
-        room = self._room(self.record_block)
         kept = max(room + 1 - len(response), (room + 1) // 2)  # of the prompt, whose oldest tokens go first
         return entries[max(0, len(prompt) - kept) :]
 
@@ -116,14 +144,11 @@ class RowPacker:
         entries["scored"] = ~self.drop(ids) if self.drop else True
         return entries
 
-    def _room(self, block: int) -> int:
-        return block - len(self.tokenizer.bos)
-
-    def _windows(self, start: int, end: int, block: int) -> Iterator[int]:
+    def _windows(self, start: int, end: int, block: int, *, begun: bool = True) -> Iterator[int]:
         """Each row begins with the last token of the one before, so every token is a target once."""
-        room = self._room(block)
+        room = block - len(self.tokenizer.bos) * begun
         for first in range(start, end - 1, room):
-            yield from (first, min(first + room + 1, end))
+            yield from (first, min(first + room + 1, end), begun)
 
 
 @dataclass(frozen=True)
@@ -145,7 +170,7 @@ class TrainingText:
         if settings.validation_path:
             elsewhere = dataset.model_copy(update={"path": [settings.validation_path]})
             self._validation = Examples(elsewhere, allow_empty=allow_empty)
-            if not allow_empty and not any(map(has_target, self._validation)):
+            if not allow_empty and not any(map(responses, self._validation)):
                 raise InputError("no document in --train.validation_path has a response to predict.")
         keys = map(_key, _usable(self._documents))
         first = next(keys, None)
@@ -171,7 +196,7 @@ class TrainingText:
             if both := int(np.isin((yield from _keys(self._validation)), keys).sum()):
                 logger.warning(f"{both:,} of the validation documents are in the training text too.")
         block = min(self._block, window)
-        plain = RowPacker(tokenizer, block, min(max(block, RECORD_TOKENS), window))
+        plain = RowPacker(tokenizer, block, min(max(block, RECORD_TOKENS), window), window)
         drop = functools.partial(dropped, k=settings.goldfish_k, h=settings.goldfish_h)
         training_rows = yield from replace(plain, drop=drop if settings.goldfish else None).cut(training)
         rows = yield from plain.cut(validation)
@@ -181,7 +206,7 @@ class TrainingText:
 
 
 def _usable(documents: Iterable[Document]) -> Iterator[Document]:
-    return filter(has_target, documents)
+    return filter(responses, documents)
 
 
 def _key(document: Document) -> int:

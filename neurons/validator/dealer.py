@@ -10,7 +10,7 @@ from loguru import logger
 
 from neurons.config.validator import FIRST_STEPS, SELDOM, ValidatorSettings
 from neurons.node.membership import Heartbeat
-from neurons.sampling.rows import RowRequest
+from neurons.sampling.filling import RowRequest
 from neurons.sampling.sampler import Sampler, Stock
 from neurons.sampling.supply import OutOfText
 from neurons.scoring.examiner import Challenge, deal_challenges

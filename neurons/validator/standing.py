@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurons.config.validator import CHAMPION_FAILURES, CHAMPION_LAPSES, PROBATION_ANSWERS
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.averages import Drift, Ema, Estimate, Rate, greatest_mean, per_byte, plain_mean
 from neurons.scoring.outcome import SUSPECT, Failure, StreamScore
 from neurons.validator.standouts import RecentRows

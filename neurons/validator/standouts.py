@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.paired import stands_out
 from utils.log import printable
 

@@ -12,9 +12,13 @@ NOTABLE_ROWS = 3
 SHOWN_DOCUMENTS = 3
 
 
+def is_notable(standouts: int | None, rows: int) -> bool:
+    return (standouts or 0) >= max(NOTABLE_ROWS, NOTABLE_SHARE * rows)
+
+
 def are_notable(peer: PeerReport | PeerSummary) -> bool:
     """Whether they are enough for a word in the ranking."""
-    return (peer.standout_rows or 0) >= max(NOTABLE_ROWS, NOTABLE_SHARE * peer.recent_rows)
+    return is_notable(peer.standout_rows, peer.recent_rows)
 
 
 def standout_text(peer: PeerReport | PeerSummary) -> str | None:

@@ -84,11 +84,11 @@ class RequestVerifier:
     def __init__(self, hotkey: Hotkey, network: str) -> None:
         self._hotkey = hotkey
         self._network = network
-        self._session = secrets.token_bytes(NONCE_BYTES)
+        self.session = secrets.token_bytes(NONCE_BYTES)
         self._seen: OrderedDict[tuple[str, bytes], float] = OrderedDict()
 
     def exchange(self, caller: str, nonce: bytes) -> Exchange:
-        return Exchange(self._hotkey, caller, self._network, self._session, nonce)
+        return Exchange(self._hotkey, caller, self._network, self.session, nonce)
 
     def open(self, purpose: str, envelope: wire.Signed) -> tuple[Exchange, bytes]:
         exchange = self.exchange(envelope.sender, envelope.nonce)

@@ -25,7 +25,16 @@ from protocol.rpc.admission import Admission, Booking, Policy
 from protocol.rpc.auth import NONCE_BYTES, Exchange, RequestVerifier, Transcript
 from protocol.rpc.codec import REQUEST
 from protocol.rpc.generation import PULSE_SECONDS, GenerationRequest, Piece, Prompt, Tokenized
-from protocol.rpc.receipts import ClaimedRow, Opening, SeriesBook, Statement, decode_claim, decode_opening
+from protocol.rpc.quiz import Shares, SignedSheet, decode_quiz, encode_sheet, question_hash, sheet_lines
+from protocol.rpc.receipts import (
+    ClaimedRow,
+    Opening,
+    SeriesBook,
+    Statement,
+    Ticket,
+    decode_claim,
+    decode_opening,
+)
 from protocol.rpc.transport import MAX_DETAIL_CHARS, OPTIONS, SERVICE, STATUS, WIRE, Credentials, other_wire
 from protocol.synapse import (
     MAX_REQUEST_BYTES,
@@ -33,15 +42,20 @@ from protocol.synapse import (
     MAX_STREAM_TOKENS,
     OFFER_OF,
     OFFERS,
+    Asked,
+    Capacity,
+    Context,
+    Method,
     Query,
     Reply,
     Vocabulary,
+    context_quota,
     not_offered,
     quota_bytes,
     require_within,
 )
 
-Context = grpc.aio.ServicerContext[bytes, bytes]
+CallContext = grpc.aio.ServicerContext[bytes, bytes]
 Observer = Callable[[str, str, float], None]  # synapse, outcome, seconds
 
 
@@ -61,8 +75,11 @@ class Service(Protocol):
     def model(self) -> str: ...
     @property
     def vocabulary(self) -> Vocabulary: ...
+    @property
+    def capacity(self) -> Capacity: ...
     async def forward(self, query: Query, stake: float) -> Reply: ...
-    def stream(self, contexts: Sequence[str], stake: float) -> Predictor: ...
+    async def answer(self, questions: Sequence[Asked], stake: float) -> tuple[Method, Shares]: ...
+    def stream(self, contexts: Sequence[Context], stake: float) -> Predictor: ...
     def signer(self) -> "ReceiptSigner": ...
 
 
@@ -80,7 +97,7 @@ class ReceiptSigner(Protocol):
     """A server's own account of one challenge of a comparison."""
 
     def note(self, step: NamedTokens) -> None: ...
-    async def confirm(self, contexts: Sequence[str], claim: Sequence[ClaimedRow]) -> None:
+    async def confirm(self, contexts: Sequence[Context], claim: Sequence[ClaimedRow]) -> None:
         """Raise QueryError unless the claim is fair, and is what the stream was."""
 
 
@@ -134,6 +151,7 @@ class Axon:
             "Forward": self._unary("Forward", self._forward),
             "Declare": self._unary("Declare", self._declare),
             "Quota": self._unary("Quota", self._quota),
+            "Answer": self._unary("Answer", self._answer),
             "TextCausalLMStream": grpc.stream_stream_rpc_method_handler(self._stream),
             "Generate": grpc.unary_stream_rpc_method_handler(self._generate),
             "Tokenize": self._unary("Tokenize", self._tokenize),
@@ -161,7 +179,7 @@ class Axon:
         await self._server.stop(grace)
 
     @contextlib.asynccontextmanager
-    async def _answering(self, context: Context, method: str) -> AsyncIterator[_Call]:
+    async def _answering(self, context: CallContext, method: str) -> AsyncIterator[_Call]:
         """The one place where a failure becomes a status."""
         call, outcome, began = _Call([method]), "cancelled", time.monotonic()
         try:
@@ -182,7 +200,7 @@ class Axon:
             for name in call.names:
                 self._observe(name, outcome, time.monotonic() - began)
 
-    async def _hello(self, data: bytes, context: Context) -> bytes:
+    async def _hello(self, data: bytes, context: CallContext) -> bytes:
         async with self._answering(context, "Hello"):
             request = codec.parse(wire.HelloRequest, data, REQUEST)
             if request.wire != WIRE:
@@ -216,7 +234,7 @@ class Axon:
     def _unary(self, method: str, answer: Callable[[bytes, _Call], Awaitable[bytes]]) -> Any:
         """gRPC's handler around one that takes a request's body and gives the reply's."""
 
-        async def handle(data: bytes, context: Context) -> bytes:
+        async def handle(data: bytes, context: CallContext) -> bytes:
             async with self._answering(context, method) as call:
                 envelope = codec.parse(wire.Signed, data, REQUEST)
                 async with self._admitted(call, method, f"{method.lower()} request", envelope) as (
@@ -240,20 +258,42 @@ class Axon:
         return await asyncio.to_thread(codec.encode_vocabulary, self._service.vocabulary)
 
     async def _quota(self, body: bytes, call: _Call) -> bytes:
-        return wire.Allowance(bytes_left=self._account.quota_left(call.caller)).SerializeToString()
+        left = self._account.quota_left(call.caller)
+        return wire.Allowance(bytes_left=left, **self._service.capacity._asdict()).SerializeToString()
+
+    async def _answer(self, body: bytes, call: _Call) -> bytes:
+        questions, commitment, ticket = decode_quiz(body)
+        async with self._account.metered(call.caller, size := sum(each.size for each in questions)) as meter:
+            series = self._series.spend(call.caller, ticket)
+            self._account.compares(call.caller, ticket)
+            meter.charge(size)
+            method, shares = await self._service.answer(questions, call.stake)
+        lines = sheet_lines(commitment, method, list(map(question_hash, questions)), shares)
+        return encode_sheet(
+            SignedSheet(method, shares, series, await self._sign(call.caller, series, ticket, lines))
+        )
+
+    async def _sign(self, referee: str, series: bytes, ticket: Ticket, lines: Sequence[str]) -> bytes:
+        parties = referee, self._hotkey.address, self._service.model
+        statement = Statement(*parties, self._gate.session, series, ticket, lines)
+        signature = self._hotkey.sign(statement.text())
+        await self._account.keep(statement, signature)
+        return signature
 
     async def _tokenize(self, body: bytes, call: _Call) -> bytes:
         assert self._generator
         prompt, bos = generation_codec.decode_tokenize(body)
         return generation_codec.encode_tokenized(await self._generator.tokenize(prompt, bos=bos))
 
-    async def _generate(self, data: bytes, context: Context) -> None:
+    async def _generate(self, data: bytes, context: CallContext) -> None:
         async with self._answering(context, "Generate") as call:
             envelope = codec.parse(wire.Signed, data, REQUEST)
             async with self._admitted(call, "Generate", "generate request", envelope) as (exchange, body):
                 await self._send_pieces(context, exchange, generation_codec.decode_request(body))
 
-    async def _send_pieces(self, context: Context, exchange: Exchange, request: GenerationRequest) -> None:
+    async def _send_pieces(
+        self, context: CallContext, exchange: Exchange, request: GenerationRequest
+    ) -> None:
         assert self._generator
         unfinished, numbers, made = len(request.prompts), itertools.count(), dict[int, int]()
         try:
@@ -269,7 +309,7 @@ class Axon:
         finally:
             self._account.add(exchange.peer, tokens=sum(made.values()))
 
-    async def _stream(self, _: object, context: Context) -> None:
+    async def _stream(self, _: object, context: CallContext) -> None:
         """A server that is busy, or whose quota is too small, says so before it is sent any text."""
         async with self._answering(context, "TextCausalLMStream") as call:
             talk = _StreamChannel(context, self._admission.policy.stream_idle_seconds)
@@ -293,19 +333,16 @@ class Axon:
                 series, signer = self._series.spend(exchange.peer, ticket), self._service.signer()
                 self._account.compares(exchange.peer, ticket)
             await talk.say(wire.Turn(accept=exchange.seal("stream accept", b"")))
-            contexts = codec.decode_contexts((await talk.hear("contexts")).contexts)
+            contexts = codec.decode_contexts((await talk.hear("contexts")).contexts.rows)
             # A prediction pays for its token's first byte, or one whose token is never named would be free.
-            meter.charge(quota_bytes(context.encode() for context in contexts) + len(contexts))
+            meter.charge(context_quota(contexts) + len(contexts))
             with contextlib.closing(self._service.stream(contexts, booking.stake)) as predictor:
                 await self._predict(talk, booking, meter, predictor, len(contexts), signer)
         await talk.say(wire.Turn(seal=exchange.seal("stream seal", talk.transcript.digest)))
         if ticket and signer:
             claim = decode_claim((await talk.hear("claim")).claim)
             await signer.confirm(contexts, claim)
-            parties = exchange.peer, self._hotkey.address, self._service.model
-            statement = Statement(*parties, exchange.session, series, ticket, [row.hashed() for row in claim])
-            signature = self._hotkey.sign(statement.text())
-            await self._account.keep(statement, signature)
+            signature = await self._sign(exchange.peer, series, ticket, [row.line() for row in claim])
             await talk.say(wire.Turn(receipt=wire.Receipt(series=series, signature=signature)))
 
     async def _predict(
@@ -369,7 +406,7 @@ def _ids(data: bytes, rows: int, name: str, count: int) -> NDArray[np.int64]:
 class _StreamChannel:
     """The server's end of a stream. A caller that neither speaks nor listens is dropped."""
 
-    def __init__(self, context: Context, idle_seconds: float) -> None:
+    def __init__(self, context: CallContext, idle_seconds: float) -> None:
         self._context = context
         self._idle_seconds = idle_seconds
         self._deadline = time.monotonic() + MAX_STREAM_SECONDS

@@ -6,31 +6,41 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
+from google.protobuf.message import Message as WireMessage
 from numpy.typing import NDArray
 
 from protocol import wire_pb2 as wire
 from protocol.errors import FailureKind, QueryError
 from protocol.synapse import (
     MAX_CONTEXT_BYTES,
+    MAX_END_TOKENS,
+    MAX_JOINED_BYTES,
+    MAX_MESSAGES,
     MAX_PHRASE_TOKENS,
+    MAX_ROLE_BYTES,
     MAX_ROWS,
+    MAX_STREAM_MESSAGES,
     MAX_TOKEN_BYTES,
     MAX_VOCAB_SIZE,
     MAX_VOCABULARY_BYTES,
     STANDARD_VOCAB_SIZE,
+    Capacity,
+    Context,
     LMReply,
+    Message,
     NextReply,
     Query,
     Reply,
     Vocabulary,
+    context_size,
     require_within,
 )
 
 ROUNDING = 1e-3  # how far over 1 a row's probabilities may add up
 REQUEST, REPLY = FailureKind.BAD_REQUEST, FailureKind.BAD_REPLY
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound=WireMessage)
 
 
 def parse(message: type[M], data: bytes, blame: FailureKind) -> M:
@@ -141,38 +151,60 @@ def encode_vocabulary(vocabulary: Vocabulary) -> bytes:
         tokens=b"".join(vocabulary.tokens),
         tokenizer_json=vocabulary.tokenizer_json,
         undeclared_cut=vocabulary.undeclared_cut,
+        joined=vocabulary.joined,
+        end_tokens=vocabulary.end_tokens,
+        has_template=vocabulary.has_template,
     ).SerializeToString()
 
 
 def decode_vocabulary(data: bytes) -> Vocabulary:
     require_within("bytes in the vocabulary", len(data), 0, MAX_VOCABULARY_BYTES, REPLY)
     message = parse(wire.Vocabulary, data, REPLY)
-    tokens = _split(message.lengths, message.tokens, "token", MAX_VOCAB_SIZE, MAX_TOKEN_BYTES, REPLY)
-    return Vocabulary(
-        tuple(tokens), message.tokenizer_json, message.undeclared_cut and not message.tokenizer_json
-    )
-
-
-def encode_contexts(contexts: Sequence[str]) -> wire.Contexts:
-    encoded = [context.encode() for context in contexts]
-    return wire.Contexts(lengths=pack([len(text) for text in encoded], "<u4"), text=b"".join(encoded))
-
-
-def decode_contexts(message: wire.Contexts) -> list[str]:
-    contexts = _split(message.lengths, message.text, "context", MAX_ROWS, MAX_CONTEXT_BYTES, REQUEST)
-    try:
-        return [context.decode() for context in contexts]
-    except UnicodeDecodeError:
-        raise QueryError(REQUEST, "a context is not UTF-8") from None
-
-
-def _split(
-    lengths: bytes, joined: bytes, name: str, most: int, longest: int, blame: FailureKind
-) -> list[bytes]:
-    require_within(f"number of {name}s", len(lengths) // 4, 1, most, blame)
-    sizes = unpack(lengths, "<u4", (len(lengths) // 4,), f"{name} lengths", blame)
-    require_within(f"bytes in a {name}", int(sizes.max()), 0, longest, blame)
-    edges = [0, *sizes.cumsum(dtype=np.int64).tolist()]
+    require_within("number of tokens", count := len(message.lengths) // 4, 1, MAX_VOCAB_SIZE, REPLY)
+    sizes = unpack(message.lengths, "<u4", (count,), "token lengths", REPLY)
+    require_within("bytes in a token", int(sizes.max()), 0, MAX_TOKEN_BYTES, REPLY)
+    edges, joined = [0, *sizes.cumsum(dtype=np.int64).tolist()], message.tokens
     if edges[-1] != len(joined):
-        raise QueryError(blame, f"{name} lengths add up to {edges[-1]:,}, but {len(joined):,} bytes came")
-    return [joined[start:end] for start, end in itertools.pairwise(edges)]
+        raise QueryError(REPLY, f"token lengths add up to {edges[-1]:,}, but {len(joined):,} bytes came")
+    tokens = tuple(joined[start:end] for start, end in itertools.pairwise(edges))
+    require_within("joined bytes", len(message.joined.encode()), 0, MAX_JOINED_BYTES, REPLY)
+    require_within("number of end tokens", len(message.end_tokens), 0, MAX_END_TOKENS, REPLY)
+    for at, token in enumerate(ends := tuple(message.end_tokens), 1):
+        require_within("end token", token, 0, count - 1, REPLY)
+        if tokens[token].strip() or bool(tokens[token]) == (at == len(ends)):
+            raise QueryError(
+                REPLY, "a turn must end with a token that has no bytes, after white space at most"
+            )
+    undeclared = message.undeclared_cut and not message.tokenizer_json
+    return Vocabulary(tokens, message.tokenizer_json, undeclared, message.joined, ends, message.has_template)
+
+
+def encode_context(context: Context) -> wire.Context:
+    if isinstance(context, str):
+        return wire.Context(text=context)
+    return wire.Context(chat=wire.Chat(messages=[wire.Message(**said._asdict()) for said in context]))
+
+
+def decode_contexts(rows: Sequence[wire.Context]) -> list[Context]:
+    require_within("number of contexts", len(rows), 1, MAX_ROWS)
+    require_within("messages", sum(len(row.chat.messages) for row in rows), 0, MAX_STREAM_MESSAGES)
+    return list(map(_context, rows))
+
+
+def _context(row: wire.Context) -> Context:
+    require_within("messages in a context", len(row.chat.messages), 0, MAX_MESSAGES)
+    chat = tuple(Message(said.role, said.content) for said in row.chat.messages)
+    require_within(
+        "bytes in a role", max((len(role.encode()) for role, _ in chat), default=0), 0, MAX_ROLE_BYTES
+    )
+    context = chat if row.HasField("chat") else row.text
+    require_within("bytes in a context", context_size(context), 0, MAX_CONTEXT_BYTES)
+    return context
+
+
+def decode_allowance(data: bytes) -> tuple[int | None, Capacity]:
+    message = parse(wire.Allowance, data, REPLY)
+    if not (message.cache_tokens and message.window and 0 <= message.token_seconds < math.inf):
+        raise QueryError(REPLY, "it states no capacity")
+    left = message.bytes_left if message.HasField("bytes_left") else None
+    return left, Capacity(message.cache_tokens, message.window, message.token_seconds)

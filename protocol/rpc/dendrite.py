@@ -28,6 +28,7 @@ from protocol.rpc.generation import (
     Tokenized,
     check_prompts,
 )
+from protocol.rpc.quiz import Quiz, SignedSheet, decode_sheet, encode_quiz
 from protocol.rpc.receipts import ClaimedRow, Opening, Ticket, encode_claim, encode_opening
 from protocol.rpc.transport import (
     ENVELOPE_BYTES,
@@ -46,6 +47,8 @@ from protocol.synapse import (
     MAX_VOCABULARY_BYTES,
     OFFER_OF,
     OFFERS,
+    Capacity,
+    Context,
     Query,
     Reply,
     Vocabulary,
@@ -117,12 +120,11 @@ class Dendrite:
     async def _greet(
         self, channel: grpc.aio.Channel, expected: str | None, certificate: bytes
     ) -> "Connection":
-        nonce, began = secrets.token_bytes(NONCE_BYTES), time.time()
-        request = wire.HelloRequest(sender=self.hotkey.address, nonce=nonce, wire=WIRE)
+        request, began = _hello(self.hotkey), time.time()
         envelope = await _call(channel, "Hello", request, MAX_GREETING_BYTES)
         # The server itself refuses a caller from another network, and says so.
         exchange = Exchange(
-            self.hotkey, expected or envelope.sender, envelope.network, envelope.session, nonce
+            self.hotkey, expected or envelope.sender, envelope.network, envelope.session, request.nonce
         )
         greeting = codec.parse(wire.Greeting, exchange.open("hello reply", envelope), REPLY)
         if greeting.wire != WIRE:
@@ -188,18 +190,31 @@ class Connection:
                 dropped = self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
                 await asyncio.wait_for(dropped, REDIAL_SECONDS)
 
-    async def _request(self, method: str, body: bytes, most: int) -> bytes:
+    async def _request(self, method: str, body: bytes, most: int, timeout: float | None = None) -> bytes:
         async def send(exchange: Exchange, body: bytes) -> bytes:
             reply = await _call(self._channel, method, exchange.seal(f"{method.lower()} request", body), most)
             return exchange.open(f"{method.lower()} reply", reply)
 
-        async with _failures(self._dendrite.timeout):
+        async with _failures(timeout or self._dendrite.timeout):
             return await self._begin(method, body, send)
 
-    async def quota_left(self) -> int | None:
-        """What this caller may yet have scored, less what its open streams stated. None with no quota."""
-        allowance = codec.parse(wire.Allowance, await self._request("Quota", b"", 0), REPLY)
-        return allowance.bytes_left if allowance.HasField("bytes_left") else None
+    async def round_trip(self) -> float:
+        """In seconds: the quicker of two greetings."""
+        request, times = _hello(self._dendrite.hotkey), []
+        for _ in range(2):
+            began = time.monotonic()
+            async with _failures(self._dendrite.timeout):
+                await _call(self._channel, "Hello", request, MAX_GREETING_BYTES)
+            times.append(time.monotonic() - began)
+        return min(times)
+
+    async def allowance(self) -> tuple[int | None, Capacity]:
+        """What this caller may yet have scored, if there is a quota, and what the server can take at once."""
+        return codec.decode_allowance(await self._request("Quota", b"", 0))
+
+    async def answer(self, quiz: Quiz, timeout: float) -> SignedSheet:
+        most = 4 * sum(len(each.choices) for each in quiz.questions)
+        return decode_sheet(await self._request("Answer", encode_quiz(quiz), most, timeout), quiz.questions)
 
     async def forward(self, query: Query) -> Reply:
         query.check()
@@ -302,9 +317,9 @@ class Stream:
         self._exchange.open("stream accept", turn.accept)
         self._accepted = True
 
-    async def start(self, contexts: Sequence[str]) -> NDArray[np.float16]:
+    async def start(self, contexts: Sequence[Context]) -> NDArray[np.float16]:
         """Send the contexts. Gives [rows, buckets] for each row's first token."""
-        move = wire.Move(contexts=codec.encode_contexts(contexts))
+        move = wire.Move(contexts=wire.Contexts(rows=map(codec.encode_context, contexts)))
         return await self._predict(move, len(contexts), self._vocabulary.buckets)
 
     async def within(self, buckets: NDArray[np.integer]) -> NDArray[np.float16]:
@@ -353,6 +368,10 @@ class Stream:
         if not isinstance(data, bytes):
             raise QueryError(REPLY, "the server ended the stream early")
         return codec.parse(wire.Turn, self._transcript.add(_capped(data, most)), REPLY)
+
+
+def _hello(hotkey: Hotkey) -> wire.HelloRequest:
+    return wire.HelloRequest(sender=hotkey.address, nonce=secrets.token_bytes(NONCE_BYTES), wire=WIRE)
 
 
 def _channel(endpoint: Endpoint, certificate: bytes, max_reply_bytes: int) -> grpc.aio.Channel:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from protocol.errors import FailureKind, QueryError
-from protocol.synapse import MAX_VOCAB_SIZE, require_within
+from protocol.synapse import MAX_MESSAGES, MAX_VOCAB_SIZE, require_within
 
 MAX_PROMPTS = 128
 MAX_PROMPT_BYTES = 1 << 20  # of text, in all of a call's prompts
 MAX_PROMPT_IDS = 1 << 19  # likewise
-MAX_MESSAGES = 4_096
 MAX_NEW_TOKENS = 16_384
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256

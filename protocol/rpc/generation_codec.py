@@ -5,7 +5,6 @@ from protocol.errors import QueryError
 from protocol.rpc.codec import REPLY, REQUEST, pack, parse, unpack
 from protocol.rpc.generation import (
     LEAST_LOGPROB,
-    MAX_MESSAGES,
     MAX_NEW_TOKENS,
     MAX_PROMPTS,
     MAX_REPLY_TOKENS,
@@ -18,7 +17,7 @@ from protocol.rpc.generation import (
     Tokenized,
     check_prompts,
 )
-from protocol.synapse import MAX_REPLY_BYTES, require_within
+from protocol.synapse import MAX_MESSAGES, MAX_REPLY_BYTES, require_within
 
 
 def _prompt_message(prompt: Prompt) -> wire.Prompt:

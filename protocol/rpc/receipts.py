@@ -1,16 +1,17 @@
-"""Receipts: a server's signature on one challenge of a comparison, and on what it cost."""
+"""Receipts: a server's signature on one challenge or quiz of a comparison, and on what it cost."""
 
 import hashlib
+import json
 import secrets
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from protocol import wire_pb2 as wire
 from protocol.errors import QueryError
-from protocol.rpc.codec import REQUEST, parse
-from protocol.synapse import MAX_CONTEXT_BYTES, MAX_ROWS, require_within
+from protocol.rpc.codec import REQUEST, decode_contexts, encode_context, parse
+from protocol.synapse import MAX_ROWS, MAX_SPAN_BYTES, Context, context_size, require_within
 
 MICROBITS = 1_000_000  # in a bit; a signature covers integers, which every language writes alike
 ID_BYTES = 32
@@ -29,26 +30,31 @@ class Opening(NamedTuple):
     ticket: Ticket | None  # in a comparison
 
 
-class HashedRow(NamedTuple):
-    """A row as a receipt names it, without its text."""
-
-    domain: str
-    context: str  # SHA-256, in hex
-    span: str
-    context_bytes: int
-    span_bytes: int
-    microbits: int
-
-
 class ClaimedRow(NamedTuple):
-    domain: str
-    context: str
+    label: str
+    context: Context
     span: str
     microbits: int
+    ends_turn: bool = False
 
-    def hashed(self) -> HashedRow:
-        context, span = self.context.encode(), self.span.encode()
-        return HashedRow(self.domain, sha256(context), sha256(span), len(context), len(span), self.microbits)
+    def line(self) -> str:
+        hashes = sha256(context_data(self.context)), sha256(span := self.span.encode())
+        return row_line(
+            self.label, *hashes, context_size(self.context), len(span), self.microbits, self.ends_turn
+        )
+
+
+def context_data(context: Context) -> bytes:
+    """What is hashed. A conversation's begins with a byte that no text has."""
+    return context.encode() if isinstance(context, str) else b"\xff" + json.dumps(context).encode()
+
+
+def row_line(
+    label: str, context: str, span: str, context_bytes: int, span_bytes: int, microbits: int, ends_turn: bool
+) -> str:
+    """A row as a receipt names it, by the hashes of its text."""
+    sizes = f"{context_bytes} {span_bytes} {microbits}"
+    return f"{sha256(label.encode())} {context} {span} {sizes}{' end' * ends_turn}"
 
 
 @dataclass(frozen=True)
@@ -61,13 +67,13 @@ class Statement:
     session: bytes
     series: bytes
     ticket: Ticket
-    rows: Sequence[HashedRow]
+    lines: Sequence[str]  # of a challenge's rows, or of a quiz
 
     def text(self) -> bytes:
         lines = [
             *("logitnet/1", "receipt", self.referee, self.server, sha256(self.model.encode())),
             *(self.session.hex(), self.series.hex(), self.ticket.comparison.hex(), str(self.ticket.number)),
-            *(" ".join([sha256(domain.encode()), *map(str, rest)]) for domain, *rest in self.rows),
+            *self.lines,
         ]
         return "\n".join(lines).encode()
 
@@ -115,12 +121,18 @@ def decode_opening(data: bytes) -> Opening:
 
 
 def encode_claim(claim: Sequence[ClaimedRow]) -> wire.Claim:
-    return wire.Claim(rows=[wire.Claim.Row(**row._asdict()) for row in claim])
+    fields: Iterable[dict[str, Any]] = (
+        row._asdict() | {"context": encode_context(row.context)} for row in claim
+    )
+    return wire.Claim(rows=[wire.Claim.Row(**row) for row in fields])
 
 
 def decode_claim(message: wire.Claim) -> list[ClaimedRow]:
     require_within("rows", len(message.rows), 1, MAX_ROWS)
-    for row in message.rows:
-        require_within("bytes in a context", len(row.context.encode()), 1, MAX_CONTEXT_BYTES)
-        require_within("bytes in a span", len(row.span.encode()), 1, MAX_CONTEXT_BYTES)
-    return [ClaimedRow(row.domain, row.context, row.span, row.microbits) for row in message.rows]
+    claim = []
+    for row, context in zip(
+        message.rows, decode_contexts([row.context for row in message.rows]), strict=True
+    ):
+        require_within("bytes in a span", len(row.span.encode()), 1, MAX_SPAN_BYTES)
+        claim.append(ClaimedRow(row.label, context, row.span, row.microbits, row.ends_turn))
+    return claim

@@ -8,19 +8,41 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from protocol.synapse import Vocabulary
+import numpy as np
+
+from protocol.synapse import Context, Vocabulary
 from protocol.vocab.hints import Hint
 
 SPACE_MARK = "▁"  # how SentencePiece writes a space
 LACKING = -1
 LACKING_BITS = 24.0  # for a byte that no token covers; at 8, leaving rare bytes out would pay
+LEAD_CHARS = 1_024  # of a context; no more of it bears on how the span is cut
 LONGEST_MATCH_BYTES = 64  # so that a vocabulary of huge tokens cannot make matching slow
 _MARK_TOKENS = [bytes([byte]) for byte in SPACE_MARK.encode()]
 
 
 class Segment(NamedTuple):
     token: int  # LACKING for a byte that no token covers
-    length: int  # bytes of the span; 0 for the first two tokens of a space that takes three
+    length: int  # bytes of the span; 0 for a token that spells none of it, or only begins a space
+
+
+def text_to_cut(vocabulary: Vocabulary, context: Context, span: str) -> tuple[str, str]:
+    """A context and a span for the tokenizer. Only a server knows what its messages become."""
+    return (context[-LEAD_CHARS:], span) if isinstance(context, str) else ("\n", vocabulary.joined + span)
+
+
+def as_charged(vocabulary: Vocabulary, segments: list[Segment], span: str, ends_turn: bool) -> list[Segment]:
+    """What was joined before the span takes up none of it, and the end of a turn counts as one byte more.
+
+    No span holds a token without bytes, so the end is a true code for where an answer stops.
+    """
+    ends = np.cumsum([segment.length for segment in segments])
+    lengths = np.diff((ends - ends[-1] + len(span.encode())).clip(min=0), prepend=0).tolist()
+    *blanks, last = vocabulary.end_tokens or [LACKING]
+    ending = [*(Segment(token, 0) for token in blanks), Segment(last, 1)] * ends_turn
+    return [
+        Segment(segment.token, length) for segment, length in zip(segments, lengths, strict=True)
+    ] + ending
 
 
 class Segmenter:

@@ -75,10 +75,10 @@ def test_a_killed_server_has_failed_the_others_finish_and_anyone_can_verify_it(t
         )
     assert done.returncode == 0, done.stderr
     result = json.loads((tmp_path / "result.json").read_text())
-    assert (result["stopped"], result["rows"]) == ("decided", 64)
+    assert (result["stopped"], result["rows"]) == ("decided", 128)
     assert [(each["model"], each["status"], each["signed"], each["rows"]) for each in result["entrants"]] == [
-        ("models.py:Ascii", "ok", True, 64),
-        ("models.py:Uniform", "ok", False, 64),
+        ("models.py:Ascii", "ok", True, 128),
+        ("models.py:Uniform", "ok", False, 128),
         ("models.py:Doomed", "failed", True, 32),
     ]
     assert [each["bpb"] for each in result["entrants"]] == pytest.approx([7, 8, 8], rel=1e-4)

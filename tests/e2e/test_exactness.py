@@ -11,7 +11,7 @@ import pytest
 from neurons.commands.core_validator import CoreValidator
 from neurons.config.common import Compute
 from neurons.model.loading import load_model
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.sampling.sampler import Sampler
 from neurons.scoring.examiner import Challenge, Examiner, deal_challenges
 from neurons.scoring.outcome import Synapses

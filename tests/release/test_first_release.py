@@ -19,7 +19,7 @@ from neurons.node.membership import join
 from neurons.report import summary
 from neurons.report.folder import read_report
 from neurons.report.history import History
-from neurons.sampling.rows import RowRequest
+from neurons.sampling.filling import RowRequest
 from neurons.sampling.sampler import Sampler
 from neurons.validator import scoreboard
 from protocol import Hotkey

@@ -16,7 +16,7 @@ from neurons.config.dataset import ValidatorDataset
 from neurons.model.transformers.tuning import read_tuning
 from neurons.report import summary
 from neurons.report.folder import read_report
-from neurons.sampling.rows import RowRequest
+from neurons.sampling.filling import RowRequest
 from neurons.sampling.sampler import Sampler
 from neurons.validator import scoreboard
 from neurons.views.duels import duel_sentences

@@ -84,14 +84,13 @@ class TransformersBackend(Backend):
         else:
             super().step_together(steps)
 
-    def token_losses(self, contexts: Sequence[list[int]], targets: Sequence[list[int]]) -> list[np.ndarray]:
-        """Where all rows have the same long context, it goes through the model only once."""
-        context, width = self.begin(contexts[0] if contexts else []), max(map(len, targets), default=0)
-        shared = len(contexts) > 1 and all(other == contexts[0] for other in contexts) and all(targets)
+    def choice_losses(self, context: list[int], choices: Sequence[list[int]]) -> Job[list[np.ndarray]]:
+        """A long context goes through the model only once."""
+        width = max(map(len, choices))
         room = min(self.window, self.runner.switch or self.window) - width
-        if shared and self.runner.plain_cache and SHORTEST_SHARED <= len(context) <= room:
-            return _after(self.runner, context, targets, width)
-        return super().token_losses(contexts, targets)
+        if width > 1 and all(choices) and self.runner.plain_cache and SHORTEST_SHARED <= len(context) <= room:
+            return self.within_memory(lambda: _after(self.runner, context, choices))
+        return super().choice_losses(context, choices)
 
     def within_memory(self, start: Callable[[], Job[T]]) -> Job[T]:
         """Run a job. Each time that the device runs out of memory, halve the slice and start it again.
@@ -146,13 +145,19 @@ class TransformersBackend(Backend):
             flush()
 
 
-@torch.inference_mode()
-def _after(
-    runner: ModelRunner, context: list[int], targets: Sequence[list[int]], width: int
-) -> list[NDArray[np.float32]]:
+def _after(runner: ModelRunner, context: list[int], targets: Sequence[list[int]]) -> Job[list[np.ndarray]]:
     batch = PaddedBatch.of([context[:-1]], runner.device)
     for _ in runner.forward_in_chunks(batch, 1, use_cache=True):
-        pass
+        yield
+    return _branch(runner, batch, context, targets)
+
+
+@torch.inference_mode()
+def _branch(
+    runner: ModelRunner, batch: PaddedBatch, context: list[int], targets: Sequence[list[int]]
+) -> list[NDArray[np.float32]]:
+    """The nats of each target, on a copy of the cache of all the context but its last token."""
+    width = max(map(len, targets))
     batch.cache.batch_repeat_interleave(len(targets))
     batch.mask = batch.mask.new_ones(len(targets), len(context) - 1 + width)
     # Padded on the right, where a causal model cannot see it.

@@ -1,22 +1,17 @@
-"""A result in plain words, for the terminal and the page alike."""
+"""A result in plain words, for the terminal and the page alike. It stays short however many entered."""
 
-import math
 from collections.abc import Iterator, Sequence
 
-from neurons.report.comparison import (
-    Comparison,
-    Gap,
-    Level,
-    Pair,
-    blames_cut,
-    is_measured,
-    neighbours,
-    telling_pairs,
-)
-from neurons.scoring.paired import LEAST_ROWS, LEVEL_ROWS, standard_errors, widening
+from neurons.report.comparison import Comparison, Entrant
+from neurons.report.details import Detail, standout_documents
+from neurons.report.standings import Lead, Measure, Open, Standings, scored
+from neurons.scoring.paired import Interval
+from neurons.views.standouts import is_notable
 from utils.log import many
 
-MOST_ROWS = 10**7  # beyond this, more text is no way to settle a pair
+MOST_NAMES = 4
+SIZES = ((0.01, "slight"), (0.05, "moderate"), (float("inf"), "large"))  # by the share of the bits
+SCALE = "For scale: 6-bit weights cost a small model under 1%, and half its layers about 8%."
 STOPS = {
     "decided": "Decided",
     "limit": "Stopped at its limit",
@@ -25,159 +20,329 @@ STOPS = {
     "interrupted": "Interrupted",
     "failed": "Stopped by a failure",
 }
+KINDS = {"text": "row of text", "completion": "completion", "answer": "answer", "question": "question"}
 NOT_PROVED = (
     "Signatures cannot show that the referee chose the text fairly, kept it from every entrant, "
     "ran only this comparison or did not end it early; nor that a server ran the model that it names."
 )
 
 
-def figure(value: float | None, width: float | None, sign: str = "") -> str:
-    return "-" if value is None else f"{value:{sign}z.4f} ± {width:.4f}"
+def figure(found: Interval | None, measure: Measure, sign: str = "") -> str:
+    if not found:
+        return "-"
+    if measure.is_quiz:
+        return f"{100 * found.value:{sign}z.1f}{'' if sign else '%'} ± {100 * found.width:.1f}"
+    return f"{found.value:{sign}z.4f} ± {found.width:.4f}"
 
 
 def amount(size: float) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
 
 
-def progress(result: Comparison) -> list[str]:
-    """A line for each neighbouring pair, or for an entrant alone."""
-    lead = f"{result.rows:>4} rows, {amount(max(each.shown for each in result.entrants)):>6}"
-    if len(result.entrants) == 1:
-        alone = result.entrants[0]
-        return [f"{lead}: {alone.name} takes {figure(alone.bpb, alone.bpb_ci)} bits per byte"]
-    lines = []
-    for pair in neighbours(result):
-        gaps = [("", pair), *((f"{name} ", gap) for name, gap in pair.domains.items())]
-        parts = (f"{name}{figure(gap.gap, gap.gap_ci, '+')} {gap.verdict}" for name, gap in gaps)
-        lines.append(f"{lead}: {pair.first} against {pair.second}: {'; '.join(parts)}")
-    return lines
+def percent(share: float) -> str:
+    return f"{abs(share):.{1 if abs(share) >= 0.01 else 2}%}"
 
 
-def extent(result: Comparison) -> str:
-    return (
-        f"{STOPS[result.stopped]}{_limit(result)} after {many(result.rows, 'row')}, "
-        f"with {amount(result.bytes)} scored. "
-        f"The margin is {result.margin:g} bits per byte, and the confidence {100 * result.confidence:g}%."
+def listed(names: Sequence[str]) -> str:
+    shown = (
+        [*names[: MOST_NAMES - 1], f"{len(names) - MOST_NAMES + 1} more"]
+        if len(names) > MOST_NAMES
+        else names
     )
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
-def _limit(result: Comparison) -> str:
-    if result.stopped != "limit":
-        return ""
-    terms = result.terms
-    room = terms.max_bytes - max(each.shown for each in result.entrants)
-    least = max(1, len(terms.domains)) * (terms.context_bytes + 1.25 * terms.span_bytes + 64)
-    timed_out = terms.max_seconds and room >= least
-    return f" of {terms.max_seconds:g} s" if timed_out else f" of {amount(terms.max_bytes)} shown"
+def progress(result: Comparison) -> Iterator[str]:
+    """A line for text and one for questions, on the two that lead."""
+    standings = Standings(result)
+    for overall in (measure for measure in standings.measures if not measure.part):
+        if not (ranked := standings.ranked(overall)) or not (level := overall.level(ranked[0])):
+            continue
+        done = f"{level.rows:>4} {'questions' if overall.is_quiz else 'rows'}, {amount(ranked[0].shown):>6}"
+        if len(ranked) == 1:
+            yield f"{done}: {ranked[0].name} {_alone(overall, ranked[0])}"
+            continue
+        parts = [overall] if overall.is_quiz else [each for each in standings.measures if not each.is_quiz]
+        leads = (standings.lead(measure, *ranked[:2]) for measure in parts)
+        gaps = (
+            f"{lead.measure.part} {figure(lead.gap, overall, '+')} {lead.verdict}".lstrip() for lead in leads
+        )
+        yield f"{done}: {ranked[0].name} against {ranked[1].name}: {'; '.join(gaps)}"
+
+
+def conclusion(result: Comparison) -> list[str]:
+    return [headline(result), *findings(result)]
 
 
 def headline(result: Comparison) -> str:
-    finished = [each for each in result.entrants if each.status == "ok"]
-    if not finished or finished[0].bpb is None or len(finished) == 1 < len(result.entrants):
+    standings = Standings(result)
+    first = standings.measures[0]
+    if not standings.ranked(first) or standings.has_failed:
         return "There is no verdict."
-    best = finished[0]
-    if len(finished) == 1:
-        return f"{best.name} takes {figure(best.bpb, best.bpb_ci)} bits per byte on this text."
-    rivals = {pair.second: pair for pair in result.pairs[: len(finished) - 1]}
-    close = {name: pair.verdict for name, pair in rivals.items() if pair.verdict != "better"}
-    if not close:
-        among = "Of those that finished, " if len(finished) < len(result.entrants) else ""
-        verdicts = {name: {pair.domains[name].verdict for pair in rivals.values()} for name in best.domains}
-        if lost := [name for name, found in verdicts.items() if "worse" in found]:
-            return f"{among}{best.name} is best overall, but not on {_listed(lost)}."
-        throughout = all(found == {"better"} for found in verdicts.values())
-        return f"{among}{best.name} is best {'on this text' if throughout else 'overall'}."
-    names, place = _listed([best.name, *close]), " for first place" if len(close) < len(rivals) else ""
-    if set(close.values()) == {"level"}:
-        return f"{names} are level{place}{' overall' if best.domains else ''}."
-    return f"{names} are not yet told apart{place}."
+    return _gate(result) if result.gate else _best(standings, first)
 
 
-def findings(result: Comparison) -> Iterator[str]:
-    """What stands behind the headline, and what it would take to settle the rest."""
-    for pair in telling_pairs(result):
-        yield from _pair_findings(result, pair)
-    for entrant in result.entrants:
-        if entrant.failure is not None:
-            rows = many(entrant.rows, "row")
-            yield f"{entrant.name} failed after {rows} ({entrant.failure}), so it has no verdict."
-        elif len(result.entrants) == 1:
-            levels: dict[str, Level] = {"": entrant, **entrant.domains}
-            for domain, level in levels.items():
-                if level.bpb_ci is not None and not is_measured(level, result.margin):
-                    needed = _text_needed(result, domain, level.rows, level.bpb_ci, result.margin, LEAST_ROWS)
-                    where = f" on {domain}" if domain else ""
-                    yield f"To measure it{where} to within the margin would take {needed}."
+def findings(result: Comparison, details: Sequence[Detail] = ()) -> Iterator[str]:
+    """How large and how sure the lead is, who is best in each part, and what would settle the rest."""
+    standings = Standings(result)
+    for overall in (
+        measure for measure in standings.measures if not measure.part and not standings.has_failed
+    ):
+        if result.gate:
+            yield from _gate_findings(standings, overall)
+        elif standings.ranked(overall):
+            lead = next(iter(standings.contenders(overall) or standings.leads(overall)), None)
+            parts = [_best(standings, overall)] * (overall != standings.measures[0])
+            if words := " ".join([*parts, *([_lead(result, lead)] if lead else [])]):
+                yield words
+        if bests := _bests(standings, overall.is_quiz):
+            yield f"Best in each {'subject' if overall.is_quiz else 'domain'}: {'; '.join(bests)}."
+        if unsettled := [each for each in standings.open if each.measure.is_quiz == overall.is_quiz]:
+            yield from _to_settle(result, unsettled)
+    yield from _standouts(result, details)
+    if failed := [each for each in result.entrants if each.failure is not None]:
+        causes = [
+            f"{each.name} after {many(each.rows + each.questions, 'row')} ({each.failure})" for each in failed
+        ]
+        yield f"Failed, and so without a verdict: {listed(causes)}."
+
+
+def extent(result: Comparison) -> str:
+    """Why it stopped, and what it had scored by then."""
+    terms, kinds = result.terms, []
+    for kind, own in scored(result.challenges, result.quizzes).items():
+        count = many(own.count, KINDS[kind]).replace("row of texts", "rows of text")
+        sizes = (
+            f"{own.span_bytes:,.0f} bytes after {own.context_bytes:,.0f}"
+            if own.span_bytes
+            else f"{own.context_bytes:,.0f} bytes"
+        )
+        kinds.append(f"{count} ({sizes}, on average)")
+    limits = {
+        "bytes": f" of {amount(terms.max_bytes)} shown",
+        "seconds": f" of {terms.max_seconds or 0:g} s",
+        "quota": ", a server's quota,",
+    }
+    names = [
+        f"{each.name}@{each.commit[:8]}" if each.commit else each.name
+        for pool in terms.pools.values()
+        for each in pool.sources
+    ]
+    names += [terms.quiz.source] if terms.quiz else []
+    margins = [f"{result.margin:g} bits per byte"] * terms.has_text + [
+        f"{100 * terms.accuracy_margin:g} point of accuracy"
+    ] * bool(terms.quiz)
+    return (
+        f"{STOPS[result.stopped]}{limits.get(result.limit or '', '')} after {listed(kinds or ['nothing'])}"
+        f"{f', from {listed(names)}' if names else ''}. "
+        f"The margin is {listed(margins)}, and the confidence {100 * result.confidence:g}%."
+    )
 
 
 def caveats(result: Comparison) -> Iterator[str]:
     """What rests on the referee's word, or on an assumption."""
-    parties = result.terms.entrants
-    if local := [party.name for party in parties if not party.address]:
-        yield f"Run by the referee, and so on its word alone: {_listed(local)}."
+    terms, parties, pools = result.terms, result.terms.entrants, result.terms.pools.values()
     signed = {each.name for each in result.entrants if each.signed}
-    if unsigned := [party.name for party in parties if party.address and party.name not in signed]:
-        yield f"Unsigned, and so on the referee's word alone: {_listed(unsigned)}."
-    if failed := [each.name for each in result.entrants if each.signed and each.failure is not None]:
-        yield f"Failed, by the referee's word, and did not sign to the end: {_listed(failed)}."
-    if held := [party.name for party in parties if party.key_held or party.hotkey == result.terms.referee]:
-        yield f"The referee also held the key of {_listed(held)}."
-    if cut := [party.name for party in parties if party.undeclared_cut]:
-        yield f"With no tokenizer.json, cut by longest match, which can cost 25% of the bits: {_listed(cut)}."
-    if result.terms.public_text:
-        yield "The text is public, so any entrant may have seen it."
-    elif result.reused_text:
+    for sentence, names in {
+        "Run by the referee, and so on its word alone: {}.": [
+            each.name for each in parties if not each.address
+        ],
+        "Unsigned, and so on the referee's word alone: {}.": [
+            each.name for each in parties if each.address and each.name not in signed
+        ],
+        "Failed, by the referee's word, and did not sign to the end: {}.": [
+            each.name for each in result.entrants if each.signed and each.failure is not None
+        ],
+        "The referee also held the key of {}.": [
+            each.name for each in parties if each.key_held or each.hotkey == terms.referee
+        ],
+        "With no tokenizer.json, cut by longest match, which can cost 25% of the bits: {}.": [
+            each.name for each in parties if each.undeclared_cut and terms.has_text
+        ],
+        "Public, so that any entrant may have seen it: {}.": [
+            each.name for pool in pools for each in pool.sources if each.public
+        ],
+    }.items():
+        if names:
+            yield sentence.format(listed(names))
+    if result.reused_text:
         yield "Text was reused, so a server may have been sent these rows before."
     if result.assumes_no_collusion:
         yield "The servers saw the same rows, so the result assumes that no two of them collude."
+    copies, rows = sum(pool.near_copies for pool in pools), sum(sum(pool.rows) for pool in pools)
+    if copies > 0.1 * rows:
+        yield (
+            f"{copies:,} of the text's {rows:,} rows are near-copies of others, "
+            "so it holds fewer independent cases than the intervals assume."
+        )
+    if skipped := sum(pool.unanswered for pool in pools):
+        yield f"Skipped, with no assistant's turn: {many(skipped, 'conversation')}."
+    if "answer" in result.scored:
+        plain = [each.name for each in parties if not each.template]
+        without = (
+            f"With no chat template, read as lines of User and Assistant: {listed(plain)}. "
+            if plain
+            else "Every entrant read them through its own chat template. "
+        )
+        yield (
+            f"{without}Bits on answers reward a matching style as well as knowledge, so a base model can "
+            "do well on them; questions (--mcq) are the check on that."
+        )
 
 
-def _pair_findings(result: Comparison, pair: Pair) -> Iterator[str]:
-    for domain, gap in [("", pair), *pair.domains.items()]:
-        if gap.gap is None:
-            continue
-        ahead, behind = (pair.first, pair.second) if gap.gap >= 0 else (pair.second, pair.first)
-        where = f"On {domain}, " if domain else "Overall, " if pair.domains else ""
-        size = f"{figure(abs(gap.gap), gap.gap_ci)} bits per byte"
-        if gap.verdict == "level":
-            yield f"{where}{ahead} and {behind} are level: their gap, {size}, is under the margin."
-        elif gap.verdict == "undecided" and blames_cut(result, pair, domain):
-            yield f"{where}{ahead} leads {behind} by {size}, which a cut by longest match could have caused."
-        elif gap.verdict == "undecided":
-            needed = _to_settle(result, domain, gap)
-            yield (
-                f"{where}{ahead} against {behind} is undecided, at a lead of {size}. "
-                f"If that holds, settling it would take {needed}."
-            )
-        else:
-            yield f"{where}{ahead} is better than {behind}, by {size}."
-
-
-def _to_settle(result: Comparison, domain: str, gap: Gap) -> str:
-    assert gap.gap is not None and gap.gap_ci is not None
-    size, margin = abs(gap.gap), result.margin
-    target, least = (size, LEAST_ROWS) if size >= margin else (margin - size, LEVEL_ROWS)
-    return _text_needed(result, domain, gap.rows, gap.gap_ci, target, least)
-
-
-def _text_needed(result: Comparison, domain: str, rows: int, width: float, target: float, least: int) -> str:
-    """The text at which an interval of `width` over `rows` would have narrowed to `target`."""
-    alpha, needed = result.terms.alpha, max(least, rows + 1)
-
-    def reach(count: int) -> float:
-        return widening(count) * standard_errors(count, alpha) / math.sqrt(count)
-
-    while width * reach(needed) / reach(rows) >= target:
-        if (needed := math.ceil(1.05 * needed)) > MOST_ROWS:
-            return "another --compare.margin"
-    dealt = [row for challenge in result.challenges for row in challenge.rows if domain in ("", row.domain)]
-    size = needed * sum(row.context_bytes + row.span_bytes for row in dealt) / len(dealt)
-    shown = size * (len(result.terms.domains) if domain else 1)
-    limit = (
-        f", and --compare.max_bytes {round(1.1 * shown, -3):.0f}" if shown > result.terms.max_bytes else ""
+def _best(standings: Standings, overall: Measure) -> str:
+    best, result = standings.ranked(overall)[0], standings.result
+    subject = (
+        "these questions"
+        if overall.is_quiz
+        else "these conversations"
+        if set(result.scored) - {"question"} == {"answer"}
+        else "this text"
     )
-    return f"a run on about {amount(size)} of {domain or 'text'}{limit}"
+    if len(standings.finished) == 1:
+        return f"{best.name} {_alone(overall, best)} on {subject}."
+    parts = [each for each in standings.measures if each.part and not each.is_quiz and not overall.is_quiz]
+    if rivals := standings.contenders(overall):
+        names = listed([best.name, *(lead.second.name for lead in rivals)])
+        place = " for first place" * (len(rivals) + 1 < len(standings.finished))
+        where = f" on {subject}" if overall.is_quiz or result.terms.quiz else ""
+        if {lead.verdict for lead in rivals} == {"level"}:
+            return f"{names} are level{place}{where or ' overall' * bool(parts)}."
+        return f"{names} are not yet told apart{place}{where}."
+    among = "Of those that finished, " * (len(standings.finished) < len(result.entrants))
+    others = [each for each in standings.finished if each is not best]
+    verdicts = {part.part: {standings.lead(part, best, other).verdict for other in others} for part in parts}
+    if lost := [name for name, found in verdicts.items() if "worse" in found]:
+        return f"{among}{best.name} is best overall, but not on {listed(lost)}."
+    throughout = all(found == {"better"} for found in verdicts.values())
+    return f"{among}{best.name} is best {f'on {subject}' if throughout else 'overall'}."
 
 
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def _alone(measure: Measure, entrant: Entrant) -> str:
+    level = figure(measure.level(entrant), measure)
+    return f"scores {level}" if measure.is_quiz else f"takes {level} bits per byte"
+
+
+def _gap(lead: Lead) -> str:
+    assert lead.gap
+    size = figure(lead.gap._replace(value=abs(lead.gap.value)), lead.measure, "-")
+    return f"{size} {'points' if lead.measure.is_quiz else 'bits per byte'}"
+
+
+def _lead(result: Comparison, lead: Lead) -> str:
+    first, second, measure = lead.first, lead.second, lead.measure
+    if not lead.gap:
+        return ""
+    if measure.is_quiz:
+        words = (
+            f"{first.name} gets {first.accuracy or 0:.1%} right and {second.name} {second.accuracy or 0:.1%}"
+        )
+    else:
+        words = f"{first.name} needs {percent(lead.share)} fewer bits than {second.name}"
+    sure = f"{100 * result.confidence:g}% sure"
+    if lead.verdict == "better":
+        size = "" if measure.is_quiz else next(f"{word} " for most, word in SIZES if lead.share < most)
+        return f"{words}: a {size}lead of {_gap(lead)}, and {sure}."
+    if lead.verdict == "level":
+        return f"{words}. It is {sure} that their gap, {_gap(lead)}, is too small to matter."
+    cause = "a cut by longest match could have caused" if lead.blames_cut else "is not yet sure"
+    return f"{words}: a lead of {_gap(lead)}, which {cause}."
+
+
+def best_in(standings: Standings, part: Measure) -> str:
+    """Who is best in one domain or subject."""
+    leads, rivals = standings.leads(part), standings.contenders(part)
+    if not leads or not leads[0].gap:
+        return "no figure"
+    if not rivals:
+        by = f"{100 * leads[0].gap.value:.1f} points" if part.is_quiz else percent(leads[0].share)
+        return f"{leads[0].first.name}, by {by}"
+    names = listed([leads[0].first.name, *(lead.second.name for lead in rivals)])
+    return f"{names}, {'level' if {lead.verdict for lead in rivals} == {'level'} else 'not told apart'}"
+
+
+def _bests(standings: Standings, is_quiz: bool) -> list[str]:
+    """The parts that nobody has won are only counted, once they are many."""
+    parts = [
+        each for each in standings.measures if each.part and each.is_quiz == is_quiz and standings.leads(each)
+    ]
+    named = (
+        parts if len(parts) <= 2 * MOST_NAMES else [each for each in parts if not standings.contenders(each)]
+    )
+    rest = [f"nobody clearly in {len(parts) - len(named)} others"] * (len(named) < len(parts))
+    return [f"{part.part}: {best_in(standings, part)}" for part in named] + rest
+
+
+def _gate(result: Comparison) -> str:
+    for verdict, sentence in (
+        ("fail", "The gate fails: {} {} worse than {} by more than the margin."),
+        ("undecided", "The gate is undecided: {} {} not yet shown to be within the margin of {}."),
+        ("pass", "The gate passes: {} {} no worse than {}, to within the margin."),
+    ):
+        if names := [each.name for each in result.gate if each.verdict == verdict]:
+            return sentence.format(listed(names), "is" if len(names) == 1 else "are", result.terms.baseline)
+    raise AssertionError
+
+
+def _gate_findings(standings: Standings, overall: Measure) -> Iterator[str]:
+    """On the candidates that are furthest behind."""
+    baseline = standings.result.entrant(standings.terms.baseline or "")
+    for candidate in [each for each in standings.ranked(overall)[::-1] if each is not baseline][:MOST_NAMES]:
+        if (lead := standings.lead(overall, baseline, candidate)).gap:
+            share = "" if overall.is_quiz else f" ({percent(lead.share)})"
+            margin = f"{100 * overall.margin:g}" if overall.is_quiz else f"{overall.margin:g}"
+            side = "behind" if lead.gap and lead.gap.value >= 0 else "ahead of"
+            gap = f"{candidate.name} is {side} {baseline.name} by {_gap(lead)}{share}"
+            yield f"{gap}, with a margin of {margin}: {lead.gate}."
+
+
+def _to_settle(result: Comparison, unsettled: Sequence[Open]) -> Iterator[str]:
+    """For the first of them, which is the nearest to the top."""
+    if not (
+        need := next(
+            (each for each in unsettled if each.rows and not (each.lead and each.lead.blames_cut)), None
+        )
+    ):
+        return
+    measure, terms = need.measure, result.terms
+    dealt = [
+        row for challenge in result.challenges for row in challenge.rows if measure.part in ("", row.domain)
+    ]
+    if need.needed is None:
+        takes = f"another --compare.{'accuracy_' * measure.is_quiz}margin"
+    elif measure.is_quiz:
+        takes = f"about {need.needed - need.rows:,} more questions"
+    else:
+        size = need.needed * sum(row.context_bytes + row.span_bytes for row in dealt) / len(dealt)
+        shown = size * (len(terms.domains) if measure.part else 1)
+        takes = f"a run on about {amount(size)} of {measure.part or 'text'}"
+        takes += f", and --compare.max_bytes {round(1.1 * shown, -3):.0f}" * (shown > terms.max_bytes)
+    what = (
+        f"{need.lead.first.name} against {need.lead.second.name}" if need.lead else "it to within the margin"
+    )
+    where = f" on {measure.part}" * bool(measure.part)
+    others = f" {many(len(unsettled) - 1, 'other gap')} also stayed open." * (len(unsettled) > 1)
+    yield f"If its figure holds, settling {what}{where} would take {takes}.{others}"
+
+
+def _standouts(result: Comparison, details: Sequence[Detail]) -> Iterator[str]:
+    """Only the referee's own `details` can name the documents."""
+    odd = [each for each in result.entrants if is_notable(each.standout_rows, each.rows)]
+    for entrant in odd[:2]:
+        words = (
+            f"{entrant.name} has {many(entrant.standout_rows or 0, 'row')} of {entrant.rows:,} "
+            "that it predicts far better than its others, as if it had seen them"
+        )
+        if documents := standout_documents(details, entrant.name):
+            words += f": {listed([f'{count} in {document_name(document)}' for document, count in documents])}"
+        pair = next(pair for pair in result.pairs if entrant.name in (pair.first, pair.second))
+        if (gap := pair.gap_without_standouts) is not None:
+            ahead, behind = (pair.first, pair.second) if gap >= 0 else (pair.second, pair.first)
+            words += f". Without such rows, {ahead} leads {behind} by {abs(gap):.4f} bits per byte"
+        yield f"{words}."
+    if odd[2:]:
+        yield f"Rows also stand out for {listed([each.name for each in odd[2:]])}."
+
+
+def document_name(document: tuple[str, int]) -> str:
+    return f"{document[0]} (document {document[1] + 1:,})"

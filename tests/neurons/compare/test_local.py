@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from neurons.compare.entrants import LocalEntrant
 from neurons.config.compare import CompareNeuron
 from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.examiner import Examiner
 from neurons.scoring.reference import load_reference
 from protocol import Dendrite
@@ -31,9 +32,8 @@ async def test_one_pass_equals_plain_transformers_with_long_contexts_too(tmp_pat
     assert rows[-1].size > 4_096
     worker = Worker()
     try:
-        score = await LocalEntrant("tiny", load_model(str(folder), CompareNeuron()), worker).score(
-            None, 1, rows
-        )
+        entrant = LocalEntrant("tiny", load_model(str(folder), CompareNeuron()), worker, "auto")
+        score, _ = await entrant.score(None, 1, rows, Mock())
     finally:
         worker.stop()
     plain = Direct(folder)
@@ -77,7 +77,9 @@ async def test_eval_an_entrant_the_reference_and_a_server_give_the_same_bits(tmp
         Examiner(Dendrite(), load_reference(folder, CompareNeuron()), 60),
     )
     with model_service(model) as service:
-        local = await LocalEntrant("tiny", model, service.scheduler.worker).score(None, 1, rows)
+        local, _ = await LocalEntrant("tiny", model, service.scheduler.worker, "auto").score(
+            None, 1, rows, Mock()
+        )
         async with vendors(service) as [server]:
             served = (await examiner.replay(server.endpoint, rows)).stream
     await examiner.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import socket
 from unittest.mock import Mock
 
@@ -14,12 +15,13 @@ from neurons.compare import Result, entrants, verify
 from neurons.compare.verification import check_result
 from neurons.sampling.pools import Pools
 from neurons.views.comparison import wording
-from protocol import Endpoint, Hotkey
+from protocol import Hotkey
 from protocol.errors import FailureKind, InputError, QueryError
 from protocol.rpc.admission import Admission, Policy
 from protocol.synapse import Vocabulary
-from tests.peers import Honest
-from tests.vendors import SHORT_ROWS, contest, entrant, vendors, write_text
+from tests.learners import write_records
+from tests.peers import UNSEEN_TEXT, Honest
+from tests.vendors import SHORT_ROWS, UNIFORM, contest, entrant, vendors, write_text
 
 
 @pytest.fixture
@@ -54,21 +56,25 @@ async def test_three_servers_are_ordered_by_the_bits_that_they_really_paid(text,
     services = [Honest(0.5, "poor"), Honest(0.8, "fair"), Honest(1, "good")]
     async with vendors(*services) as servers:
         result = await contest(servers, text)
-    assert (result.stopped, result.rows, result.assumes_no_collusion) == ("decided", 64, True)
+    assert (result.stopped, result.rows, result.assumes_no_collusion) == ("decided", 128, True)
     assert verdicts(result) == dict.fromkeys([("good", "fair"), ("good", "poor"), ("fair", "poor")], "better")
     assert [each.signed for each in result.entrants] == [True] * 3
 
     whole, good = text.read_bytes(), services[2]
     records = [row for challenge in result.challenges for row in challenge.rows]
-    nats = 0
+    nats, sizes = np.zeros((2, 4))
     for context, record in zip(good.contexts, records, strict=True):
         ends = (
             at + len(context.encode()) for at in range(len(whole)) if whole.startswith(context.encode(), at)
         )
         spans = (whole[end : end + record.span_bytes] for end in ends)
         span = next(span for span in spans if hashlib.sha256(span).hexdigest() == record.span).decode()
-        nats += good.token_losses([good.tokenizer.encode(context)], [good.tokenizer.encode(span)])[0].sum()
-    assert result.entrants[0].bpb == pytest.approx(nats / np.log(2) / result.bytes, rel=1e-4)
+        [losses] = good.token_losses([good.tokenizer.encode(context)], [good.tokenizer.encode(span)])
+        nats[record.stratum] += losses.sum()
+        sizes[record.stratum] += record.span_bytes
+    assert result.entrants[0].bpb == pytest.approx(
+        nats / np.log(2) / sizes @ result.terms.pools[""].shares, rel=1e-4
+    )
     assert result.entrants[0].shown == result.bytes + sum(len(context.encode()) for context in good.contexts)
 
     result.save(tmp_path / "result.json")
@@ -91,9 +97,7 @@ async def test_twins_are_level_and_a_later_comparison_sends_other_rows(text):
     assert (second.stopped, second.pairs[0].verdict) == ("limit", "undecided")
     assert wording.extent(second).startswith("Stopped at its limit of 9 kB shown after")
     assert 8_800 < second.entrants[0].shown <= 9_000
-    assert "settling it would take a run on about 20 kB" in next(wording.findings(second)).replace(
-        "21 kB", "20 kB"
-    )
+    assert re.search(r"settling bigram.* would take a run on about 2[01] kB", str(second))
     spans = [row.span for result in (first, second) for each in result.challenges for row in each.rows]
     assert len(set(spans)) == len(spans)
 
@@ -133,6 +137,7 @@ async def test_a_server_that_falls_silent_fails_and_a_time_limit_cuts_a_challeng
     check_result(limited)
     monkeypatch.setattr(entrants, "TURN_SECONDS", 2)
     monkeypatch.setattr(entrants, "TURN_SECONDS_A_BYTE", 0)
+    monkeypatch.setattr(entrants, "READ_SECONDS_A_BYTE", 0)
     async with vendors(Breaking(1, asyncio.Event().wait)) as servers:
         silent = await contest(servers, text)
     assert (silent.stopped, silent.entrants[0].failure) == ("failed", "timeout: no answer within 2 s")
@@ -151,8 +156,8 @@ async def test_a_busy_server_is_tried_again_and_one_alone_is_measured_to_the_mar
 
     async with vendors(Honest(), admission=Crowded(Policy())) as servers:
         result = await contest(servers, text, margin=0.5, stream=SHORT_ROWS | {"rows": 33})
-    assert (result.stopped, result.rows, result.pairs) == ("decided", 66, [])
-    assert len(servers[0].service.contexts) == 66
+    assert (result.stopped, result.rows, result.pairs) == ("decided", 132, [])
+    assert len(servers[0].service.contexts) == 132
     assert result.entrants[0].bpb_ci < 0.5
 
 
@@ -197,7 +202,7 @@ async def test_the_built_in_text_gives_no_verdict_unless_it_is_asked_for():
         with pytest.raises(InputError, match=r"built-in text, which is public.*--dataset\.reuse"):
             await contest(servers, [])
         trial = await contest(servers, [], max_bytes=1_000, dataset={"reuse": True})
-    assert "The text is public, so any entrant may have seen it." in wording.caveats(trial)
+    assert any("Public, so that any entrant may have seen it" in note for note in wording.caveats(trial))
 
 
 async def test_beyond_loopback_a_server_must_be_named_by_its_hotkey(text, monkeypatch):
@@ -229,9 +234,9 @@ async def test_a_full_disk_ends_the_run_with_what_was_done(text, monkeypatch):
 def test_a_name_is_a_server_only_if_it_is_written_as_one_and_is_no_folder(tmp_path):
     (tmp_path / "step:100").mkdir()
     for name in ("gpt2", "org/model@v1.2", "predictor.py:Model2", "model.gguf", f"{tmp_path}/step:100"):
-        assert entrants.parse_endpoint(name) is None
+        assert not entrants.is_server(name)
     key = Hotkey.generate().address
-    assert entrants.parse_endpoint(f"{key}@[::1]:8091") == Endpoint("[::1]:8091", key)
+    assert entrants.is_server(f"{key}@[::1]:8091")
 
 
 async def test_a_mistake_is_named_before_any_text_is_sent(text, tmp_path):
@@ -258,3 +263,29 @@ async def test_a_mistake_is_named_before_any_text_is_sent(text, tmp_path):
                 with pytest.raises(InputError, match=complaint):
                     await contest([entrant(good), *others], given, **settings)
     assert good.service.contexts == denying.service.contexts == []
+
+
+async def test_every_entrant_that_cannot_enter_is_named_at_once(text, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        bad = [f"127.0.0.1:{unused.getsockname()[1]}", str(tmp_path / "none.gguf"), "127.0.0.1:99999"]
+        async with vendors(Honest()) as [good]:
+            with pytest.raises(InputError, match="3 entrants cannot enter") as raised:
+                await contest([bad[0], good, *bad[1:]], text)
+    assert [name in line for name, line in zip(bad, str(raised.value).splitlines()[1:], strict=True)] == [
+        True
+    ] * 3
+    assert good.service.contexts == []
+
+
+async def test_one_document_many_times_counts_once_and_near_copies_are_said(tmp_path):
+    page = UNSEEN_TEXT[:400]
+    same = write_records(tmp_path / "same.jsonl", [{"text": page}] * 300)
+    near = write_records(
+        tmp_path / "near.jsonl", [{"text": page.replace(" the ", f" {at} ")} for at in range(100)]
+    )
+    (tmp_path / "model.py").write_text(UNIFORM)
+    with pytest.raises(InputError, match=r"too little text: \d rows.* Repeated text counts once"):
+        await contest([f"{tmp_path}/model.py:Uniform"], same)
+    result = await contest([f"{tmp_path}/model.py:Uniform"], near, stream={"span_bytes": 512})
+    assert any("are near-copies of others" in note for note in wording.caveats(result))

@@ -14,6 +14,7 @@ from neurons.config.common import Wallet
 from neurons.node.wallet import open_hotkey
 from protocol.errors import InputError
 from tests.peers import Honest
+from tests.support import ROOT
 from tests.vendors import contest, vendors, write_text
 
 
@@ -82,13 +83,22 @@ def sign(result, hotkey):
         ),
         (setting("challenges", 1, "scores", "poor", "microbits", to=[]), "do not match"),
         (setting("challenges", 1, "scores", "poor", "signature", to=None), "not what poor signed"),
+        (setting("challenges", 0, "rows", 0, "stratum", to=1), "challenge 1 is not what good signed"),
+        (setting("challenges", 0, "rows", 0, "stratum", to=4), "a stratum that its terms do not name"),
+        (setting("challenges", 0, "rows", 0, "weight", to=2), "challenge 1 is not what good signed"),
+        (setting("challenges", 0, "rows", 0, "ends_turn", to=True), "challenge 1 is not what good signed"),
+        (setting("terms", "pools", "one", "shares", 0, to=0.5), "terms have been changed"),
+        (setting("entrants", 0, "standout_rows", to=9), "standout_rows is 9"),
+        (setting("gate", to=[{"name": "poor", "model": "poor", "verdict": "pass"}]), "number of gate"),
         (swap_scores, "not what good signed"),
         (lambda fields: fields["challenges"].pop(1), "challenge 2 is missing"),
         (lambda fields: fields["challenges"].pop(), "its record gives"),
         (lambda fields: fields["challenges"][1]["scores"].pop("poor"), "a challenge of poor is missing"),
         (lambda fields: fields["challenges"].append(fields["challenges"][0]), "challenge 1 was run twice"),
         (
-            lambda fields: fields["challenges"].append(fields["challenges"][0] | {"number": 5}),
+            lambda fields: fields["challenges"].append(
+                fields["challenges"][0] | {"number": len(fields["challenges"]) + 1}
+            ),
             "row that was run twice",
         ),
     ],
@@ -104,9 +114,8 @@ def test_a_referee_cannot_count_other_challenges_than_were_signed(made):
     result, other = (Result.load(made[0] / name) for name in ("result.json", "other.json"))
 
     def recounted(challenges):
-        tally = Tally(result.terms)
-        for number, challenge in enumerate(challenges, 1):
-            tally.add(challenge.model_copy(update={"number": number}))
+        numbered = [each.model_copy(update={"number": number}) for number, each in enumerate(challenges, 1)]
+        tally = Tally(result.terms, numbered)
         return sign(tally.result("decided", {each.name: each for each in result.entrants}), made[1])
 
     check_result(recounted(result.challenges))
@@ -123,7 +132,7 @@ def test_a_referee_cannot_pass_one_server_off_as_another(made):
     result = Result.load(made[0] / "result.json")
     good, poor = result.terms.entrants
     swapped = [good.model_copy(update={"name": "poor"}), poor.model_copy(update={"name": "good"})]
-    tally = Tally(result.terms.model_copy(update={"entrants": swapped}))
+    tally = Tally(result.terms.model_copy(update={"entrants": swapped}), [])
     with pytest.raises(Unsound, match="by another name"):
         check_result(sign(tally.result("limit", {each.name: each for each in result.entrants}), made[1]))
 
@@ -160,11 +169,14 @@ def test_the_command_tells_sound_from_unsound_from_unreadable(made, tmp_path, ca
         True,
     )
     (tmp_path / "cut.json").write_bytes((made[0] / "result.json").read_bytes()[:5_000])
+    (tmp_path / "lists.json").write_text('{"format": 2, "stopped": [' + "[]," * 12_000_000 + "[]]}")
     for path, expected, words in [
         (lambda: edited(made, tmp_path, setting("bytes", to=1)), 1, "Not sound: bytes is 1"),
         (lambda: edited(made, tmp_path, setting("format", to=3)), 2, "Upgrade"),
         (lambda: edited(made, tmp_path, setting("terms", to=[])), 2, "is damaged"),
         (lambda: tmp_path / "cut.json", 2, "is damaged"),
+        (lambda: next(ROOT.glob("tests/release/format-2/**/report.json")), 2, "not a comparison's result"),
+        (lambda: tmp_path / "lists.json", 2, "not a comparison's result"),
         (lambda: tmp_path / "none.json", 2, "cannot read"),
     ]:
         code, said = outcome(path())

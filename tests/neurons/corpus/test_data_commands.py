@@ -15,7 +15,7 @@ from neurons.corpus.formats import mds_writer
 from neurons.corpus.formats.mds import read_mds
 from neurons.corpus.watcher import CorpusWatcher
 from neurons.sampling import survey
-from neurons.sampling.rows import RowRequest
+from neurons.sampling.filling import RowRequest
 from neurons.sampling.supply import OutOfText, TextSupply
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import logged, numbered, texts, write_text

@@ -48,7 +48,7 @@ def evaluated(folder, tokenizer, text, *flags):
 
 async def sandboxed(vocabulary, rows):
     segmenter = SandboxedSegmenter(vocabulary)
-    pieces = await segmenter.cut(rows)
+    pieces = await segmenter.cut([(*row, False) for row in rows])
     await segmenter.rest()
     return pieces
 
@@ -95,7 +95,9 @@ async def test_a_space_that_takes_three_byte_tokens_is_scored_as_the_model_write
 def test_check_gives_such_a_model_the_figure_that_its_weights_give(tmp_path, capsys, monkeypatch):
     hf = fast([*BYTES, "a", "b"], byte_fallback=True)
     model, rows, cut = tiny_model(tmp_path / "model", "gpt2", hf), [], SandboxedSegmenter.cut
-    monkeypatch.setattr(SandboxedSegmenter, "cut", lambda self, some: rows.extend(some) or cut(self, some))
+    monkeypatch.setattr(
+        SandboxedSegmenter, "cut", lambda self, some: rows.extend(row[:2] for row in some) or cut(self, some)
+    )
     Check.parse([str(model), *SMALL, f"--stream.reference={model}", "--json"]).run()
     found, direct = json.loads(capsys.readouterr().out), Direct(model)
     nats = sum(

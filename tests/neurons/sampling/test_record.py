@@ -11,9 +11,10 @@ import pytest
 
 from neurons.check.trial import draw_challenge
 from neurons.commands.check import Check
+from neurons.compare.pace import Width
 from neurons.config.dataset import ValidatorDataset
-from neurons.sampling.pools import Pools
-from neurons.sampling.rows import RowRequest
+from neurons.sampling.filling import RowRequest
+from neurons.sampling.pools import Pool, Pools, Spending
 from neurons.sampling.sampler import Sampler
 from neurons.sampling.supply import OutOfText
 from protocol.errors import InputError
@@ -42,7 +43,8 @@ def send(sender, path, split, context, span, folder):
             return asyncio.run(draw_challenge(Check.parse(flags), spends=True)).rows
         with Sampler(dataset, None if sender == "compare" else folder / sender, reuse=False) as sampler:
             if sender == "compare":
-                return Pools(sampler, context, span).deal(16, 10**6)
+                pool = Pool(sampler.domains[""], RowRequest(0, 0, 1, context, span))
+                return Pools({"": pool}, Spending(sampler.record, reuse=False)).deal(Width(16, 10**6))
             return sampler.draw(RowRequest(0, 0, 12, context, span)).rows
     return []
 

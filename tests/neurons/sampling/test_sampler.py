@@ -16,7 +16,7 @@ from loguru import logger
 from neurons.config.dataset import Dataset, ValidatorDataset
 from neurons.corpus import cache, watcher
 from neurons.corpus.prepare import prepare
-from neurons.sampling.rows import RowRequest
+from neurons.sampling.filling import RowRequest
 from neurons.sampling.state import Record
 from neurons.sampling.supply import Finished, OutOfText, TextSupply
 from protocol.errors import InputError

@@ -34,7 +34,7 @@ def test_whatever_the_hints_the_pieces_join_to_the_span():
 
 async def cut(vocabulary, context, span):
     segmenter = SandboxedSegmenter(vocabulary)
-    (pieces,) = await segmenter.cut([(context, span)])
+    (pieces,) = await segmenter.cut([(context, span, False)])
     await segmenter.rest()
     return pieces
 
@@ -60,9 +60,9 @@ async def test_a_hostile_tokenizer_is_killed_and_not_run_again_soon(name):
     vocabulary = with_tokenizer(Honest(), **HOSTILE_TOKENIZERS[name]).vocabulary
     segmenter, span = SandboxedSegmenter(vocabulary), " the quick brown fox" * 10
     before = set(psutil.Process().children())
-    pieces = await segmenter.cut([("Once", span)] * 16)
+    pieces = await segmenter.cut([("Once", span, False)] * 16)
     assert pieces[0] == Segmenter(vocabulary).cut(span.encode())
-    await segmenter.cut([("Once", "x")])
+    await segmenter.cut([("Once", "x", False)])
     assert segmenter._failures == 1
     assert set(psutil.Process().children()) <= before
 
@@ -70,10 +70,10 @@ async def test_a_hostile_tokenizer_is_killed_and_not_run_again_soon(name):
 async def test_a_cancelled_question_does_not_answer_the_next():
     server = Honest()
     segmenter = SandboxedSegmenter(server.vocabulary)
-    await segmenter.cut([("a", " b")])
-    task = asyncio.create_task(segmenter.cut([("first", " question" * 100)] * 50))
+    await segmenter.cut([("a", " b", False)])
+    task = asyncio.create_task(segmenter.cut([("first", " question" * 100, False)] * 50))
     await asyncio.sleep(0)
     task.cancel()
-    (pieces,) = await segmenter.cut([("the", " statement is")])
+    (pieces,) = await segmenter.cut([("the", " statement is", False)])
     assert [token for token, _ in pieces] == server.tokenizer.encode(" statement is")
     await segmenter.rest()

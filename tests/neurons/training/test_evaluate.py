@@ -63,8 +63,8 @@ def test_real_questions_are_scored_as_transformers_scores_them(tmp_path):
 def test_training_on_questions_raises_accuracy_which_is_shown_by_subject(model, tmp_path):
     rows = [("[red]x", 0), ("[red]x", 0), ("[red]x", 1), ("y", 1)]
     questions = [
-        {"subject": subject, "question": "Pick", "choices": ["no", "no", "no"], "answer": at}
-        for subject, at in rows
+        {"subject": subject, "question": f"Pick {number % 4}", "choices": ["no", "no", "no"], "answer": at}
+        for number, (subject, at) in enumerate(rows + rows[:2])
     ]
     for question in questions:
         question["choices"][question["answer"]] = "yes"
@@ -90,7 +90,7 @@ def test_mistakes_are_named(model, broken_model, text, tmp_path):
     for args, message in [
         ((broken_model, "--dataset.path", text), "not finite"),
         ((model, "--mcq", text, "--dataset.path", text), "not both"),
-        ((model, "--mcq", text), "not named as a file of records"),
+        ((model, "--mcq", text), "not a file of records"),
         ((model, "--mcq", tmp_path / "none.jsonl"), "holds no questions"),
     ]:
         code, _, err = logitnet("eval", *args)

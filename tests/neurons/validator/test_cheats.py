@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from neurons.report.report import Report
-from neurons.sampling.rows import Row
+from neurons.sampling.row import Row
 from neurons.scoring.examiner import Challenge, Examiner, deal_challenges
 from neurons.scoring.reference import Reference
 from neurons.validator.stream_board import StreamBoard

@@ -12,7 +12,8 @@ from loguru import logger
 from neurons.commands.core_validator import CoreValidator
 from neurons.node.membership import Membership
 from neurons.report.report import Report
-from neurons.sampling.rows import Row, RowRequest
+from neurons.sampling.filling import RowRequest
+from neurons.sampling.row import Row
 from neurons.sampling.sampler import Sampler, Stock
 from neurons.scoring.examiner import Examiner
 from neurons.scoring.reference import Reference

@@ -80,7 +80,7 @@ async def test_a_server_answers_what_it_offers_and_names_the_flag_for_the_rest(p
 
 async def test_a_caller_that_is_not_listed_hears_of_the_list_before_the_offer_and_learns_no_quota(path):
     async with vendor(path, 5_000, ["score"], caller=Hotkey.generate()) as (_, line):
-        for call in (generate(line), line.quota_left(), line.vocabulary()):
+        for call in (generate(line), line.allowance(), line.vocabulary()):
             with pytest.raises(QueryError, match=r"^denied: .* --neuron.allow"):
                 await call
     assert read_usage(path) == []
@@ -91,7 +91,7 @@ async def test_a_quota_is_charged_the_bytes_of_the_text_and_outlives_a_restart(p
     size = sum(len((context + span).encode()) for context, span in rows)
     async with vendor(path, 5_000) as (server, line):
         await score(line, server.service, rows)
-        assert await line.quota_left() == 5_000 - size
+        assert (await line.allowance())[0] == 5_000 - size
     async with vendor(path, 5_000) as (server, line):
         await score(line, server.service, rows)
         with pytest.raises(QueryError, match=r"^over quota: this needs 2,048 .* --neuron.quota_bytes"):
@@ -104,7 +104,7 @@ async def test_a_quota_is_charged_the_bytes_of_the_text_and_outlives_a_restart(p
         5_000 - 2 * size,
     )
     async with vendor(path) as (_, line):
-        assert await line.quota_left() is None
+        assert (await line.allowance())[0] is None
 
 
 async def test_a_kill_in_mid_stream_gives_nothing_back(path, tmp_path):
@@ -141,7 +141,7 @@ async def test_streams_that_overlap_understate_or_are_abandoned_never_pass_the_q
                 await stream.advance(np.full(rows, dice.choice([399, 399, 300])), np.ones(rows, bool))
 
     async def caller(line):
-        while server.admission.streams or await line.quota_left() >= 1_024:
+        while server.admission.streams or (await line.allowance())[0] >= 1_024:
             try:
                 await one_stream(line)
                 endings.add("abandoned")

@@ -13,9 +13,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from protocol import Dendrite, Endpoint, FailureKind, Hotkey, Query, QueryError
 from protocol import wire_pb2 as wire
-from protocol.rpc import auth, codec
+from protocol.rpc import auth, codec, quiz
 from protocol.rpc.admission import Admission, Policy
+from protocol.rpc.receipts import Ticket
 from protocol.rpc.transport import SERVICE, Credentials
+from protocol.synapse import Asked, Message
 from tests.network import serving
 from tests.peers import Altered, Honest
 
@@ -256,9 +258,10 @@ def mutations(data, dice, count):
 
 async def test_fuzzed_messages_are_parsed_or_refused_by_name():
     service, gate = Honest(), auth.RequestVerifier(Hotkey.generate(), "local")
-    envelope = auth.Exchange(Hotkey.generate(), gate._hotkey.address, "local", gate._session, bytes(16)).seal(
+    envelope = auth.Exchange(Hotkey.generate(), gate._hotkey.address, "local", gate.session, bytes(16)).seal(
         "x", b"y"
     )
+    asked = [Asked("Which?", ("one", "two"))]
     parsers = [
         (codec.encode_query(QUERY), codec.decode_query),
         (codec.encode_reply(await service.forward(QUERY, 0)), lambda data: codec.decode_reply(data, QUERY)),
@@ -267,8 +270,15 @@ async def test_fuzzed_messages_are_parsed_or_refused_by_name():
             codec.decode_vocabulary,
         ),
         (
-            codec.encode_contexts(["naïve", "地球"]).SerializeToString(),
-            lambda data: codec.decode_contexts(codec.parse(wire.Contexts, data, codec.REQUEST)),
+            wire.Contexts(
+                rows=map(codec.encode_context, ["naïve", (Message("user", "地球"),)])
+            ).SerializeToString(),
+            lambda data: codec.decode_contexts(codec.parse(wire.Contexts, data, codec.REQUEST).rows),
+        ),
+        (quiz.encode_quiz(quiz.Quiz(asked, bytes(32), Ticket(bytes(32), 1))), quiz.decode_quiz),
+        (
+            quiz.encode_sheet(quiz.SignedSheet("cloze", [[0.25, 0.75]], b"", b"")),
+            lambda data: quiz.decode_sheet(data, asked),
         ),
         (bytes(12), lambda data: codec.decode_log_probabilities(data, (2, 3))),
         (
@@ -290,7 +300,7 @@ async def test_fuzzed_messages_are_parsed_or_refused_by_name():
 async def test_fuzzed_stream_moves_never_cause_an_internal_error():
     outcomes, dice = [], random.Random(0)
     moves = [
-        wire.Move(contexts=codec.encode_contexts(["some", "text"])),
+        wire.Move(contexts=wire.Contexts(rows=map(codec.encode_context, ["some", "text"]))),
         wire.Move(buckets=codec.pack([1, 2], "<u4")),
         wire.Move(tokens=wire.Tokens(ids=codec.pack([25, 45], "<u4"), keep=b"\1\1")),
     ]

@@ -1,24 +1,27 @@
-"""From passages to rows: of text to score, and of standard tokens."""
+"""Filling a request from passages: with rows to score, and rows of standard tokens."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
+from dataclasses import dataclass, replace
+from itertools import accumulate, cycle, islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from neurons.config.validator import StepSettings
-from neurons.sampling.cuts import NEAR_BYTES, text_of
-from neurons.sampling.passages import Passage
-from neurons.sampling.sent import SentText
+from neurons.sampling.cuts import NEAR_BYTES, TextRange, text_of
+from neurons.sampling.passages import Passage, unsent_part
+from neurons.sampling.row import Row, longest_span, response_row, responses
+from neurons.sampling.sent import MIN_PIECE_BYTES, SentText
 from protocol.errors import InputError
-from protocol.synapse import Message
+from protocol.synapse import MAX_CONTEXT_BYTES, Message
 from protocol.vocab.standard import standard_vocabulary
 from utils.shuffle import SeededRandom
 
 JOINT = b"\n\n"  # not EOS, which a server with another tokenizer could not predict as a phrase
 TOKEN_BYTES = 5  # a little over English's, so that most token rows fit one passage
 AMPLE_TOKEN_BYTES = 8
+TELLING_CHARS = 16  # a shorter answer gives nothing away, but after the same message
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class RowRequest:
     span_bytes: int
     peers: int = 1  # among whom the span rows are dealt
     or_fewer: bool = False  # whether all that is left will do
+    prompt_bytes: int = MAX_CONTEXT_BYTES  # the most of a prompt, or of a conversation's earlier turns
 
     @classmethod
     def for_step(cls, settings: StepSettings, peers: int) -> "RowRequest":
@@ -42,6 +46,7 @@ class RowRequest:
             context_bytes=settings.stream.context_bytes,
             span_bytes=settings.stream.span_bytes,
             peers=max(1, peers),
+            prompt_bytes=settings.stream.prompt_bytes,
         )
 
     @property
@@ -56,25 +61,6 @@ class RowRequest:
         return (
             self.context_bytes + self.span_bytes if self.span_rows else max(1, TOKEN_BYTES * self.row_tokens)
         )
-
-
-@dataclass(frozen=True)
-class Row:
-    """What a model reads, and then what it is charged for."""
-
-    context: str
-    span: str
-    messages: tuple[Message, ...] = ()  # the earlier turns, which stand in place of `context`
-    ends_turn: bool = False  # whether the span is followed by the end of a turn, which is charged too
-    domain: str = ""
-    stratum: int = 0
-    weight: int = 1  # the rows that it stands for
-    source: Passage | None = field(default=None, compare=False, repr=False)
-
-    @property
-    def size(self) -> int:
-        """The bytes that a server is shown."""
-        return len(self.context.encode()) + len(self.span.encode())
 
 
 @dataclass(frozen=True)
@@ -93,7 +79,9 @@ def fill(
             return None
         tokens[at] = ids
     cut = (_span_row(request, passage, sent, random.uniform(at)) for at, passage in enumerate(passages))
-    rows = list(islice(filter(None, cut), request.span_rows))
+    rows, fresh = list[Row](), filter(None, cut)
+    while more := list(islice(fresh, request.span_rows - len(rows))):
+        rows = _unexposed(rows + more)
     return TextSample(tokens, rows) if len(rows) == request.span_rows or request.or_fewer else None
 
 
@@ -115,24 +103,95 @@ def fill_by_repeating(
 
 
 def _span_row(request: RowRequest, passage: Passage, sent: SentText, chance: float) -> Row | None:
+    if passage.exchange:
+        return _response_row(request, passage, sent, chance)
     data, context, span = passage.read(), request.context_bytes, request.span_bytes
     if len(data) < context + 0.75 * span:
         # A fixed proportion would tell the server, by the context's length, where the span ends.
         context = round(len(data) * context / (context + span * (0.75 + chance / 2)))
-    text = text_of(data)
+    text, context = text_of(data), min(context, MAX_CONTEXT_BYTES - NEAR_BYTES)
     if not (middle := text.inner_cut(context)):
         return None
-    end = text.cut(middle + round(1.25 * span))
+    end = text.cut(middle + longest_span(span))
     end = end if end > middle else len(data)
     source = replace(passage, end=passage.start + end)
     sent.mark(source.document, source.start, source.end)
     return Row(data[:middle].decode(), data[middle:end].decode(), source=source)
 
 
+def _response_row(request: RowRequest, passage: Passage, sent: SentText, chance: float) -> Row | None:
+    """One response at random stands for all: a later turn's context would give an earlier answer away."""
+    assert passage.exchange
+    if not (starts := responses(passage.exchange)):
+        return None
+    start = starts[int(chance * len(starts))]
+    row = response_row(passage.exchange, start, request.prompt_bytes, longest_span(request.span_bytes))
+    first = len(passage.exchange.text[:start].encode())
+    source = replace(passage, start=first, end=min(passage.end, first + len(row.span.encode())))
+    row = replace(row, weight=len(starts), source=source)
+    if not is_fresh(row, sent):
+        return None
+    spend(row, sent)
+    return row
+
+
+def is_fresh(row: Row, sent: SentText) -> bool:
+    """An answer may hold a stock sentence, and is fresh if most of it is."""
+    assert row.source
+    start, size = row.source.document.offset + row.source.start, row.source.end - row.source.start
+    text, first, _ = [part for part in _parts(row.source) if part[0].offset + part[1] <= start][-1]
+    fresh = sum(stop - begin for begin, stop in sent.unsent(text, first, first + size))
+    return fresh >= size * (0.5 if row.source.exchange else 1)
+
+
+def spend(row: Row, sent: SentText) -> None:
+    """An answer spends its whole conversation."""
+    assert row.source
+    for part in _parts(row.source):
+        sent.mark(*part)
+
+
+def _parts(passage: Passage) -> Iterator[tuple[TextRange, int, int]]:
+    """Each message is a text of its own, so that it is known whatever follows, and vouches for no other.
+
+    One that is too short to be known by takes in what precedes it.
+    """
+    if not (exchange := passage.exchange):
+        yield passage.document, passage.start, passage.end
+        return
+    text, document, middle = exchange.text, passage.document, exchange.prompt_chars
+    chars = [edge for _, *ends in exchange.turns for edge in ends] or [0, middle, middle, len(text)]
+    edges = list(accumulate(len(text[first:last].encode()) for first, last in pairwise([0, *chars])))
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        left = max(0, min(start, end - MIN_PIECE_BYTES))
+        yield TextRange(document.source, document.offset + left, end - left), start - left, end - left
+
+
+def _unexposed(rows: list[Row]) -> list[Row]:
+    """Less any whose answer stands in a conversation that another would send."""
+    chats = [row.context for row in rows if isinstance(row.context, tuple)]
+    pairs = [pair for chat in chats for pair in zip([None, *chat], chat, strict=False)]
+    shown = sorted(
+        _telling(before, said.content.strip()) for before, said in pairs if said.role == "assistant"
+    )
+
+    def is_shown(context: tuple[Message, ...], span: str) -> bool:
+        text = _telling(context[-1] if context else None, span)
+        return (at := bisect_left(shown, text)) < len(shown) and shown[at].startswith(text)
+
+    return [row for row in rows if isinstance(row.context, str) or not is_shown(row.context, row.span)]
+
+
+def _telling(before: Message | None, answer: str) -> str:
+    return answer if len(answer) >= TELLING_CHARS or not before else f"{before.content}\0{answer}"
+
+
 def _token_row(length: int, passages: Iterator[Passage], sent: SentText) -> list[int] | None:
     """Grown leftwards from a passage's end, so that any joint lies far from the held-out tokens."""
     standard, right = standard_vocabulary(), b""
-    for passage in passages:
+    for passage in filter(
+        None, (unsent_part(p, sent, MIN_PIECE_BYTES) if p.exchange else p for p in passages)
+    ):
         document, end = passage.document, passage.end
         reach = min(passage.start, max(0, end - AMPLE_TOKEN_BYTES * length - NEAR_BYTES))
         start = min(passage.start, document.within(sent.unsent(document, reach, end)[-1][0], end)[0])
