@@ -13,8 +13,8 @@ from itertools import islice
 from pathlib import Path
 
 import docx
-import openpyxl
 import pyarrow
+import xlsxwriter
 
 from benchmarks.harness import data_file, machine, print_table
 from benchmarks.processes import python, scratch_home
@@ -71,11 +71,8 @@ def write_docx(folder, texts):
 
 
 def write_xlsx(folder, texts):
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet()
-    for row in [("id", "text"), *enumerate(texts)]:
-        sheet.append(row)
-    book.save(folder / "a.xlsx")
+    with xlsxwriter.Workbook(folder / "a.xlsx") as book:  # which shares its strings, as Excel does
+        book.add_worksheet().write_column(0, 0, ["text", *texts])
 
 
 WRITERS = {

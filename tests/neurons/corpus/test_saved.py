@@ -46,7 +46,8 @@ PANDAS = {
     "a.parquet": lambda frame, path: frame.to_parquet(path),
     "parts": lambda frame, path: frame.assign(part=[0, 0, 1]).to_parquet(path, partition_cols=["part"]),
     "a.feather": lambda frame, path: frame.to_feather(path),
-    "a.xlsx": lambda frame, path: frame.to_excel(path),
+    "inline.xlsx": lambda frame, path: frame.to_excel(path, engine="openpyxl"),
+    "shared.xlsx": lambda frame, path: frame.to_excel(path, engine="xlsxwriter"),  # as Excel stores text
     "lower.xlsx": lambda frame, path: frame.to_excel(path, index=False, startrow=2, startcol=1),
 }
 DATASETS = {
