@@ -12,6 +12,7 @@ import math
 import random
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from loguru import logger
@@ -169,7 +170,7 @@ def main():
     print(
         "Each cell: the true gap, how often a wrong winner is named, and how often an interval ever misses."
     )
-    with processes.scratch_home():
+    with processes.scratch_home(), patch("neurons.compare.referee.signed_text", lambda _: b""):  # for speed
         print_table(["rare kind", *(f"{share:.1%}" for share in SHARES), "equal models"], lines())
 
 

@@ -21,7 +21,7 @@ from neurons.report.details import Detail
 from neurons.report.standings import Open, Standings
 from neurons.sampling.pools import Pools, QuestionPool
 from neurons.sampling.row import Row
-from neurons.scoring.paired import LEAST_DOMAIN_ROWS
+from neurons.scoring.paired import LEAST_DOMAIN_ROWS, VERDICT_ROWS
 from neurons.scoring.stream import Cost
 from protocol.errors import FailureKind, InputError, QueryError
 from protocol.identity import Hotkey
@@ -158,7 +158,7 @@ class Referee:
     async def _deal(self, under_way: Sequence[_Challenge]) -> list[Row]:
         domains, dealt, wanted = len(self._pools.domains), sum(len(each.rows) for each in under_way), 0
         for need in self._text_needs():
-            least = need.measure.least - need.rows
+            least = min(VERDICT_ROWS, need.measure.supply or VERDICT_ROWS) - need.rows
             more = min(GROWTH * need.rows, max(LEAST_ROWS, 1.1 * (need.needed or math.inf) - need.rows))
             wanted = max(
                 wanted, round(least if least > 0 else more) * (domains if need.measure.part else 1) - dealt

@@ -52,7 +52,7 @@ class SentText:
     def unsent(self, text: TextRange, start: int, end: int) -> list[tuple[int, int]]:
         """The ranges between `start` and `end` that have not been sent, in order."""
         free, at = [], start
-        for first, last in [*sorted(self._sent_near(text, start, end)), (end, end)]:
+        for first, last in [*sorted(self._sent_near(text, start, end) if self._known else []), (end, end)]:
             if at < min(first, end):
                 free.append((at, min(first, end)))
             at = max(at, last)

@@ -113,7 +113,7 @@ def extent(result: Comparison) -> str:
     for kind, own in scored(result.challenges, result.quizzes).items():
         count = many(own.count, KINDS[kind]).replace("row of texts", "rows of text")
         sizes = (
-            f"{own.span_bytes:,.0f} bytes after {own.context_bytes:,.0f}"
+            f"{own.span_bytes:,.0f} bytes after a context of {own.context_bytes:,.0f}"
             if own.span_bytes
             else f"{own.context_bytes:,.0f} bytes"
         )
@@ -182,7 +182,7 @@ def caveats(result: Comparison) -> Iterator[str]:
         without = (
             f"With no chat template, read as lines of User and Assistant: {listed(plain)}. "
             if plain
-            else "Every entrant read them through its own chat template. "
+            else "Every entrant read the conversations through its own chat template. "
         )
         yield (
             f"{without}Bits on answers reward a matching style as well as knowledge, so a base model can "
@@ -258,7 +258,8 @@ def best_in(standings: Standings, part: Measure) -> str:
         by = f"{100 * leads[0].gap.value:.1f} points" if part.is_quiz else percent(leads[0].share)
         return f"{leads[0].first.name}, by {by}"
     names = listed([leads[0].first.name, *(lead.second.name for lead in rivals)])
-    return f"{names}, {'level' if {lead.verdict for lead in rivals} == {'level'} else 'not told apart'}"
+    state = "level" if {lead.verdict for lead in rivals} == {"level"} else "not told apart"
+    return state if len(rivals) == len(leads) else f"{names}, {state}"
 
 
 def _bests(standings: Standings, is_quiz: bool) -> list[str]:
@@ -270,7 +271,8 @@ def _bests(standings: Standings, is_quiz: bool) -> list[str]:
         parts if len(parts) <= 2 * MOST_NAMES else [each for each in parts if not standings.contenders(each)]
     )
     rest = [f"nobody clearly in {len(parts) - len(named)} others"] * (len(named) < len(parts))
-    return [f"{part.part}: {best_in(standings, part)}" for part in named] + rest
+    has_winner = not is_quiz or any(not standings.contenders(each) for each in parts)
+    return ([f"{part.part}: {best_in(standings, part)}" for part in named] + rest) * has_winner
 
 
 def _gate(result: Comparison) -> str:
