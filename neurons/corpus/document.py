@@ -4,10 +4,12 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
+from protocol.errors import InputError
 from protocol.synapse import Message
-from protocol.vocab.standard import standard_vocabulary
+from protocol.vocab.standard import StandardVocabulary, standard_vocabulary
 
 LONGEST_STANDARD_TOKEN = 128
 CJK_PUNCTUATION = "、。〈〉《》「」『』【】〔〕〜・！（），．：；？［］｛｝｡｢｣､"
@@ -60,4 +62,14 @@ def _is_short(text: str) -> bool:
         return True
     if len(text) > LONGEST_STANDARD_TOKEN or WORD_END.search(text):
         return False
-    return len(standard_vocabulary().encode(text)) < 2
+    standard = _standard()
+    return len(standard.encode(text) if standard else text) < 2
+
+
+@cache
+def _standard() -> StandardVocabulary | None:
+    """None on a machine that cannot reach the hub, which then keeps every word."""
+    try:
+        return standard_vocabulary()
+    except InputError:
+        return None
