@@ -24,7 +24,6 @@ MAX_REPLY_BYTES = 256 << 20
 MAX_CONTEXT_BYTES = 256 << 10
 MAX_MESSAGES = 4_096  # in a conversation
 MAX_STREAM_MESSAGES = 65_536
-MAX_ROLE_BYTES = 32
 MAX_CHOICES = 64
 MAX_SPAN_BYTES = 16 << 10
 MAX_JOINED_BYTES, MAX_END_TOKENS = 16, 3
@@ -62,6 +61,9 @@ def quota_bytes(pieces: Iterable[bytes]) -> int:
 def stated_bytes(size: int) -> int:
     """What a stream of this size states at its opening: rounded up, so that it shows no span's end."""
     return -(-size // STATED_STEP_BYTES) * STATED_STEP_BYTES
+
+
+ROLES = ("system", "user", "assistant")  # any other would be text that no quota counts
 
 
 class Message(NamedTuple):

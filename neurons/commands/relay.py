@@ -1,5 +1,7 @@
 """logitnet relay."""
 
+import sys
+
 from loguru import logger
 
 from neurons.config.common import Logging
@@ -28,6 +30,8 @@ class RelayCommand(Command):
         if not listed:
             raise InputError("name the servers to relay with --relay.allow HOTKEY. Each logs its hotkey.")
         relay = Relay(listed)
+        # Or `ssl` would print a traceback for each caller who gives a name that is not ASCII.
+        sys.unraisablehook = lambda failure: logger.debug(f"Ignored {failure.exc_value!r}")
         with bind_free(listening_socket, ip, self.relay.port, 0, "relay") as listener:
             if is_loopback(ip):
                 logger.info("Only this machine can reach the relay. For others, add --relay.ip 0.0.0.0")

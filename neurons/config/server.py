@@ -19,7 +19,7 @@ from protocol.synapse import OFFERS, Offer
 from utils.settings import Section
 
 FIRST_PORT = 8091
-VENDOR_QUOTA_BYTES = 2_000_000
+VENDOR_QUOTA_BYTES, MAX_QUOTA_BYTES = 2_000_000, 10**18
 
 
 class Blacklist(Section):
@@ -41,8 +41,9 @@ class ServerNeuron(Answering):
     offer: list[Offer] = Field(default_factory=list)
     """What callers may ask: some of score, topk and generate. Left out, all three; but with --neuron.allow
     and no charter, score alone."""
-    quota_bytes: NonNegativeInt | None = None
-    """What one listed caller may have scored, in all. Left out, 2,000,000; but under a charter, no limit."""
+    quota_bytes: Annotated[ByteSize, Field(ge=0, le=MAX_QUOTA_BYTES)] | None = None
+    """What one listed caller may have scored in all, such as 5MB. Left out, 2MB, or no limit under a
+    charter."""
     cache_bytes: Annotated[ByteSize, Field(ge=1 << 20)] | None = None
     """The most KV cache for streams and generations, such as 8GB. Left out, 70% of what a GPU has free once
     the model is loaded; on a CPU, 2 GiB or 8,192 tokens' worth, whichever is more."""

@@ -21,10 +21,10 @@ from pydantic import BaseModel
 from neurons.corpus.document import Document, Reading, Turn
 from neurons.corpus.files import CHUNK_BYTES
 from protocol.errors import InputError
+from protocol.synapse import ROLES
 
 ENTRY = struct.Struct("<QQII")  # start, end, prompt_chars, is_short
 TURN = struct.Struct("<QBII")  # document, role, start, end
-ROLES = ("system", "user", "assistant")
 LENGTH = struct.Struct("<I")
 
 

@@ -77,7 +77,10 @@ class Answerer:
             " " * isinstance(context, str) + each
             for each in (ascii_uppercase[: len(choices)] if by_letter else choices)
         ]
-        spelled = [self._spelled(context, each) for each in said]
+        spelled = []
+        for each in said:
+            spelled.append(self._spelled(context, each))
+            yield  # each tokenizes the whole question, while other callers wait
         known = [[token for token in ids if token != LACKING] for ids in spelled]
         losses = yield from self.model.choice_losses(self.model.read(context), known)
         nats = np.array(

@@ -18,12 +18,12 @@ from protocol.synapse import (
     MAX_JOINED_BYTES,
     MAX_MESSAGES,
     MAX_PHRASE_TOKENS,
-    MAX_ROLE_BYTES,
     MAX_ROWS,
     MAX_STREAM_MESSAGES,
     MAX_TOKEN_BYTES,
     MAX_VOCAB_SIZE,
     MAX_VOCABULARY_BYTES,
+    ROLES,
     STANDARD_VOCAB_SIZE,
     Capacity,
     Context,
@@ -194,9 +194,8 @@ def decode_contexts(rows: Sequence[wire.Context]) -> list[Context]:
 def _context(row: wire.Context) -> Context:
     require_within("messages in a context", len(row.chat.messages), 0, MAX_MESSAGES)
     chat = tuple(Message(said.role, said.content) for said in row.chat.messages)
-    require_within(
-        "bytes in a role", max((len(role.encode()) for role, _ in chat), default=0), 0, MAX_ROLE_BYTES
-    )
+    if any(role not in ROLES for role, _ in chat):
+        raise QueryError(REQUEST, f"a message's role must be one of {', '.join(ROLES)}")
     context = chat if row.HasField("chat") else row.text
     require_within("bytes in a context", context_size(context), 0, MAX_CONTEXT_BYTES)
     return context

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import re
 import socket
 import ssl
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from protocol.rpc.tunnel import SSH_OPTIONS, Tunnel, login_statement
 from tests.generation import until
 from tests.network import serving
 from tests.peers import Honest
-from tests.support import run
+from tests.support import Process, run
 
 QUERY = Query(np.array([[1, 2, 3]]), next_topk=4)
 ONE, TWO = Hotkey.generate(), Hotkey.generate()
@@ -218,11 +219,29 @@ async def test_junk_gets_one_line_and_the_relay_lives_on(warnings, monkeypatch, 
     assert said.startswith("Refused 127.0.0.1: ")
 
 
-async def test_a_greeting_may_come_in_pieces():
+def greeting_to(name):
     sent = ssl.MemoryBIO()
-    tls = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), sent, server_hostname=ONE.address)
+    tls = ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), sent, server_hostname=name)
     with contextlib.suppress(ssl.SSLWantReadError):
         tls.do_handshake()
+    return sent
+
+
+@pytest.mark.slow
+async def test_a_name_that_is_not_ascii_gets_one_line(tmp_path):
+    junk = greeting_to("cafXX").read().replace(b"cafXX", "café".encode())
+    with Process(
+        tmp_path / "log", "logitnet", "relay", "--relay.port=0", "--relay.allow", ONE.address
+    ) as relay:
+        before = relay.wait_for("listed server").output
+        for _ in range(2):
+            await answer_to(SimpleNamespace(port=int(re.search(r"127.0.0.1:(\d+)", before)[1])), junk)
+        [said] = relay.output.removeprefix(before).splitlines()
+    assert "Refused 127.0.0.1" in said
+
+
+async def test_a_greeting_may_come_in_pieces():
+    sent = greeting_to(ONE.address)
     async with relay_of(ONE) as relay, relayed(relay.address, ONE):
         reader, writer = await asyncio.open_connection(*split_address(relay.address))
         while piece := sent.read(40):
@@ -271,6 +290,7 @@ async def test_a_relay_that_swaps_or_impersonates_a_server_is_sent_no_text(trick
         ("logitnet relay --relay.allow nobody", "must be a hotkey"),
         ("core_server --axon.relay 127.0.0.1", "HOST:PORT"),
         ("core_server --axon.relay 127.0.0.1:1 --axon.ip 0.0.0.0", "Give one"),
+        (f"core_server --neuron.quota_bytes {10**20}", "should be less than"),
         ("logitnet query x --address nobody@127.0.0.1:1", "must be a hotkey"),
     ],
 )

@@ -17,10 +17,12 @@ from protocol.rpc import account as accounts
 from protocol.rpc.account import Account, read_usage
 from protocol.rpc.admission import Admission, Policy
 from protocol.rpc.generation import FinishReason, GenerationRequest, Piece
-from protocol.synapse import OFFERS
+from protocol.rpc.quiz import Quiz
+from protocol.rpc.receipts import Ticket
+from protocol.synapse import OFFERS, Asked, Message
 from tests.generation import Scripted, until
 from tests.network import serving
-from tests.peers import UNSEEN_TEXT, Declared, Honest
+from tests.peers import UNSEEN_TEXT, Declared, Honest, Pupil
 from tests.vendors import contest, write_text
 
 BUYER = Hotkey.generate()
@@ -153,6 +155,24 @@ async def test_streams_that_overlap_understate_or_are_abandoned_never_pass_the_q
         await until(lambda: not server.admission.streams)
     assert {"abandoned", FailureKind.BAD_REQUEST, FailureKind.OVER_QUOTA} <= endings
     assert quota - 1_024 < service.work == read_usage(path)[0]["bytes"] <= quota
+
+
+async def test_a_role_carries_no_text_past_the_quota(path):
+    async with vendor(path, 2_048) as (server, line):
+        await score(line, server.service, [((Message("system", "A"), Message("user", "B")), "C")])
+        with pytest.raises(QueryError, match="role must be one of system, user, assistant"):
+            await score(line, server.service, [((Message("thirty-two bytes, read for free!", ""),), "C")])
+
+
+async def test_quizzes_that_are_asked_at_once_never_pass_the_quota(path):
+    questions = [Asked("1 + 2".ljust(98), ("3", "4"))]  # 100 bytes
+    async with vendor(path, 350, service=Pupil()) as (_, line):
+        quizzes = [Quiz(questions, bytes(32), Ticket(bytes([at]) * 32, 1)) for at in range(6)]
+        replies = await asyncio.gather(*(line.answer(quiz, 10) for quiz in quizzes), return_exceptions=True)
+    assert [each.kind for each in replies if isinstance(each, Exception)] == [FailureKind.OVER_QUOTA] * 3
+    assert [(each["bytes"], each["quota_left"], each["receipts"]) for each in read_usage(path)] == [
+        (300, 50, 3)
+    ]
 
 
 @pytest.mark.parametrize("kind", [FailureKind.OVER_QUOTA, FailureKind.NOT_OFFERED])
