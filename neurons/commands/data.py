@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from neurons.config.common import JsonFlag, Logging, UserPath
 from neurons.config.dataset import Dataset, TokenEncoding
 from neurons.config.validator import ValidatorSettings
+from neurons.corpus.copies import as_given
 from neurons.corpus.sources import by_surprise
 from neurons.corpus.tokens import NOTE, codec_for, load_codec
 from neurons.sampling.filling import RowRequest
@@ -73,7 +74,7 @@ class Inspect(ValidatorSettings):
         return {
             "sources": len(corpus.parts),
             "origins": list(map(asdict, corpus.origins)),
-            "files": [str(source.path) for source in corpus.parts],
+            "files": [str(as_given(source.path)) for source in corpus.parts],
             "fields": corpus.fields,
             "begins": corpus.describe()["Begins"],
             "documents": len(corpus),

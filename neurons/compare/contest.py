@@ -23,6 +23,7 @@ from neurons.config.common import Wallet
 from neurons.config.compare import MAX_DOMAINS, MAX_ENTRANTS, CompareSettings
 from neurons.corpus.corpus import Corpus
 from neurons.corpus.questions import load_questions
+from neurons.corpus.sources import list_sources
 from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
 from neurons.model.names import local_path, split_class
@@ -186,22 +187,28 @@ def _open_questions(
 ) -> tuple[QuestionPool | None, QuizTerms | None]:
     if not (path := settings.mcq):
         return None, None
-    questions = load_questions(path, settings.dataset)
+    questions, (origin,) = load_questions(path, settings.dataset), list_sources(path).origins
     for number, question in enumerate(questions, 1):
         if question.asked.size > MAX_CONTEXT_BYTES or len(question.choices) > MAX_CHOICES:
             raise InputError(
-                f"{path}: question {number:,} has over {MAX_CONTEXT_BYTES:,} bytes or {MAX_CHOICES} choices."
+                f"{origin}: question {number:,} has over {MAX_CONTEXT_BYTES:,} bytes or "
+                f"{MAX_CHOICES} choices."
             )
     pool = QuestionPool(questions, spending, seed_or_secret(settings.dataset.seed))
     if not pool.questions:
-        raise InputError(f"every question of {path} is spent.{SPENT}")
+        raise InputError(f"every question of {origin} is spent.{SPENT}")
     if len(pool.questions) < LEAST_ROWS:
         logger.warning(
-            f"A verdict on accuracy needs {LEAST_ROWS} questions, and {path} has {len(pool.questions)} to ask"
+            "A verdict on accuracy needs {} questions, and {} has {} to ask",
+            LEAST_ROWS,
+            origin,
+            len(pool.questions),
         )
     subjects = dict(sorted(Counter(question.subject for question in pool.questions).items()))
     return pool, QuizTerms(
-        source=path.name, subjects=subjects, repeats=len(questions) - len(distinct(questions))
+        source=str(origin) if origin.commit else path.name,
+        subjects=subjects,
+        repeats=len(questions) - len(distinct(questions)),
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from neurons.compare.result import Result, anchors, names_apart, receipt_text, row_record, signed_text
 from neurons.compare.tally import Tally
-from neurons.config.dataset import DomainDataset
+from neurons.config.dataset import DomainDataset, as_typed
 from neurons.corpus.corpus import Corpus, open_corpus
 from neurons.report.comparison import (
     ANCHOR_BITS,
@@ -63,7 +63,7 @@ def check_text(result: Result, dataset: DomainDataset) -> None:
         answers = {(row.context, row.span, row.weight) for row in wanted if row.kind == "answer"}
         missing = len(texts) - len(find_rows(texts, (document.text for document in corpus)))
         if missing := missing + len(answers.difference(_answers(corpus, result.terms) if answers else ())):
-            place = " ".join(map(str, settings.path))
+            place = " ".join(map(as_typed, settings.path))
             raise Unsound(f"{missing:,} of {len(wanted):,} rows are not in {place}.")
 
 

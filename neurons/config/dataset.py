@@ -61,7 +61,7 @@ class Dataset(Section):
     split: Literal["paragraph", "file"] | None = None
     """One document of a text, HTML, PDF or Word file. Left out, a paragraph; in source code, the file."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """The encoding of files that have no byte-order mark, such as cp1252. Left out, UTF-8."""
+    """The encoding of files that are not UTF-8 and have no byte-order mark, such as cp1252."""
     token_encoding: TokenEncoding = "int64"
     """The integers in a `bytes` column, whose width MDS does not record."""
     tokenizer: str | None = None

@@ -7,6 +7,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -16,6 +17,8 @@ from neurons.corpus.files import COMPRESSED, open_zip
 from neurons.corpus.kinds import has_no_words
 from protocol.errors import InputError
 from protocol.storage import home
+
+_ORIGINALS: dict[Path, Path] = {}  # each archive or pipe as the user gave it, by its copy
 
 
 def cache_folder(name: str) -> Path:
@@ -46,6 +49,7 @@ def unzipped(path: Path) -> Path:
                 shutil.rmtree(root)
                 raise
             whole.touch()
+    _ORIGINALS[folder] = as_given(path)
     return folder
 
 
@@ -69,7 +73,29 @@ def drained(pipe: Path, inode: int) -> Path:
     with pipe.open("rb") as source, (root / pipe.name).open("wb") as copy:
         shutil.copyfileobj(source, copy)
     (root / "pid").write_text(str(os.getpid()))
+    _ORIGINALS[root / pipe.name] = pipe
     return root / pipe.name
+
+
+def archive_of(path: Path) -> Path | None:
+    """The zip that a file was unpacked from."""
+    return next((_ORIGINALS[copy] for copy in path.parents if copy in _ORIGINALS), None)
+
+
+def as_given(path: Path) -> Path:
+    """A file by the name that the user knows, such as notes.zip/a.txt."""
+    copy = next((copy for copy in (path, *path.parents) if copy in _ORIGINALS), None)
+    return _ORIGINALS[copy] / path.relative_to(copy) if copy else path
+
+
+@contextlib.contextmanager
+def named_as_given(path: Path) -> Iterator[None]:
+    """So that an error in a copy does not send the user to the cache."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (str(error).replace(str(path), str(as_given(path))),)
+        raise
 
 
 def sweep_copies() -> None:

@@ -10,6 +10,7 @@ from loguru import logger
 
 from neurons.config.dataset import Dataset, as_typed
 from neurons.corpus import cache
+from neurons.corpus.copies import archive_of, as_given
 from neurons.corpus.document import Document
 from neurons.corpus.finding import find_corpus, require_most_read
 from neurons.corpus.kinds import FORMATS
@@ -21,6 +22,7 @@ from utils.progress import ProgressBar
 
 SHOWN_NAMES = 5
 SHOWN_CHARS = 100
+FREE_DOCUMENTS, DOCUMENTS_PER_BYTE = 400_000, 4  # on disk: only what is compressed can hold more
 
 
 class Corpus:
@@ -85,12 +87,13 @@ def open_corpus(settings: Dataset, *, allow_empty: bool = False, leave_out: Coll
     found = find_corpus(settings)
     wanted = [source for source in found.sources if source.path not in leave_out]
     parts: dict[Source, Part] = {}
-    total = len(wanted)
+    total, room = len(wanted), room_in(wanted)
     with ProgressBar(total if total > 1 else None, quiet=True) as bar:
         for done, source in enumerate(wanted):
             bar.update(done, f"Opening file {done + 1:,}/{total:,}; each is indexed only once")
             with set_aside_if_stray(source, found):
-                parts[source] = _open_part(source, settings, len(parts), bar, done)
+                parts[source] = _open_part(source, settings, len(parts), bar, done, room)
+                room -= parts[source].summary.documents
     cache.sweep({part.path for part in parts.values()})
     corpus = Corpus(parts, found.skipped, found.origins)
     require_most_read(found)
@@ -105,26 +108,41 @@ def set_aside_if_stray(source: Source, found: Found) -> Iterator[None]:
         yield
     except Stray as what:
         found.sources.remove(source)
-        found.skip(
-            source.path,
-            str(what),
-            missed=not source.optional,
-        )
+        found.skip(source.path, str(what), missed=not source.optional)
 
 
 def open_part(source: Source, settings: Dataset, position: int) -> Part:
     with ProgressBar() as bar:
-        return _open_part(source, settings, position, bar, 0)
+        return _open_part(source, settings, position, bar, 0, room_in([source]))
 
 
-def _open_part(source: Source, settings: Dataset, position: int, bar: ProgressBar, files_done: int) -> Part:
+def _open_part(
+    source: Source, settings: Dataset, position: int, bar: ProgressBar, files_done: int, room: int
+) -> Part:
+    name = as_given(source.path)
+
     def progress(count: int) -> None:
-        bar.update(files_done, f"Indexing {source.path}, once: {count:,} documents so far")
+        require_room(name, count, room)
+        bar.update(files_done, f"Indexing {name}, once: {count:,} documents so far")
 
     part = cache.index(source, settings, position, progress)
     if part.summary.short_documents:
         refuse_short(settings, _first_short(source, part))
     return part
+
+
+def room_in(sources: Iterable[Source]) -> int:
+    """The most documents that they may hold. Each takes time, however small it is."""
+    on_disk = {Source(archive, "zip") if (archive := archive_of(each.path)) else each for each in sources}
+    return FREE_DOCUMENTS + DOCUMENTS_PER_BYTE * sum(map(Source.size, on_disk))
+
+
+def require_room(path: Path, documents: int, room: int) -> None:
+    if documents > room:
+        raise InputError(
+            f"{path} unpacks to over {DOCUMENTS_PER_BYTE} documents for each byte, which is the cap. "
+            "If it is real text, store it uncompressed."
+        )
 
 
 def refuse_short(settings: Dataset, where: str) -> None:
@@ -148,4 +166,4 @@ def require_usable(settings: Dataset, found: Found, documents: int, short: int) 
 
 
 def _first_short(source: Source, part: Part) -> str:
-    return f"{source.path}, {part.summary.first_short}"
+    return f"{as_given(source.path)}, {part.summary.first_short}"

@@ -6,11 +6,11 @@ from typing import Any
 from neurons.corpus.record import Record, as_rows, nested
 
 DIALOGUES = ("turns", "messages", "conversations")  # under these names, turns need no speaker
-SPEAKER, WORDS = ("role", "from", "speaker"), ("content", "value", "text", "refusal")
+SPEAKER, WORDS = ("role", "from", "speaker", "sender"), ("content", "value", "text", "refusal")
 WORDLESS = {"tool_calls", "function_call", "audio"}  # a turn with one of these needs no content
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
     **dict.fromkeys(["function_call", "tool_call"], ""),  # a call is not text
 }  # anyone else is a user
 PRINTED = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")

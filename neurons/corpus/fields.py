@@ -52,7 +52,11 @@ def _choose(sample: list[Record]) -> tuple[str, ...]:
     words = [name for name in columns if not all(NUMBER.fullmatch(str(value)) for value in columns[name])]
     best = known[0] if known else (max(words or columns, key=sizes.__getitem__, default=""),)
     size = sum(sizes.get(name, 0) for name in best)
-    rival = max((sizes[name] for name in columns if name not in best), default=0)
+    # With no known name, a title must not stand in for text that lies deeper, as in an export of chats.
+    others = [name for name in columns if name not in best]
+    rival = max(
+        (sizes[name] if known else _text_in("", _leaves(columns[name])) for name in others), default=0
+    )
     is_alone = len(columns) == 1 or (len(words) == 1 and not isinstance(columns[words[0]][0], str))
     if len(known) > 1 or (rival > FAR_MORE * size if known else size <= FAR_MORE * rival and not is_alone):
         raise sample[0].error(
@@ -60,6 +64,13 @@ def _choose(sample: list[Record]) -> tuple[str, ...]:
             "Choose with --dataset.field NAME or PROMPT,RESPONSE, or leave the file out."
         )
     return best
+
+
+def _leaves(values: list[Any]) -> list[Any]:
+    nodes = list(values)
+    for node in nodes:  # which grow meanwhile
+        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else []
+    return [node for node in nodes if isinstance(node, str)]
 
 
 def _text_in(name: str, values: list[Any]) -> int:

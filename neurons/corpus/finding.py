@@ -7,6 +7,7 @@ from pathlib import Path
 from neurons.config.dataset import Dataset, DomainDataset
 from neurons.config.train import CHECKPOINTS, LOG
 from neurons.corpus.code import BUILT_OR_COPIED, MANIFEST
+from neurons.corpus.copies import as_given
 from neurons.corpus.kinds import README, RECORDS
 from neurons.corpus.reader import is_stray
 from neurons.corpus.sources import BUILTIN, Found, Origin, Source, list_sources
@@ -30,9 +31,8 @@ def find_corpus(settings: Dataset, *, missing_ok: bool = False) -> Found:
             if is_domain or not any(_is_text(source, settings) for source in here.sources):
                 _keep_what_was_written(here, path)
             else:
-                if any(each.kind == "html" for each in here.sources) and not any(
-                    map(_is_manifest, here.sources)
-                ):
+                has_pages = any(source.kind == "html" for source in here.sources)
+                if has_pages and not any(map(_is_manifest, here.sources)):
                     here.leave_out(
                         lambda each: each.path.suffix in (".js", ".css"), "a page's script or style"
                     )
@@ -54,8 +54,9 @@ def require_most_read(found: Found) -> None:
     if found.sources and (skipped := sum(sizes.values())) > (read := sum(map(Source.size, found.sources))):
         largest = max(sizes, key=sizes.__getitem__)
         raise InputError(
-            f"more would be skipped than read: {skipped:,} bytes against {read:,}, such as {largest} "
-            f"({found.skipped[largest]}). Name the files to read, or pick them with a glob."
+            f"more would be skipped than read: {skipped:,} bytes against {read:,}, such as "
+            f"{as_given(largest)} ({found.skipped[largest]}). Name the files to read, "
+            "or pick them with a glob."
         )
 
 

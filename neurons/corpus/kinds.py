@@ -76,7 +76,8 @@ def _is_table(text: str, names: set[str]) -> bool:
         for separator in "\t,;|":
             rows = list(csv.reader(lines[: max(3, len(lines) - 1)], delimiter=separator))
             if len(rows) > 1 and len(rows[0]) > 1 and len(rows[0]) == len(rows[1]):
-                if not names.isdisjoint(map(field_name, rows[0])):
+                is_sentence = any(re.match(r" \S+ \S", cell) for cell in rows[0])  # "Text, as we know it"
+                if not is_sentence and not names.isdisjoint(map(field_name, rows[0])):
                     return True
                 if separator == "\t" and len(rows) > 2:
                     return all(len(row) == len(rows[0]) and row[0] for row in rows[1:])

@@ -10,8 +10,9 @@ from filelock import FileLock, Timeout
 from loguru import logger
 
 from neurons.config.dataset import Dataset
-from neurons.corpus.corpus import refuse_short, require_usable, set_aside_if_stray
-from neurons.corpus.document import Document, Reading
+from neurons.corpus.copies import named_as_given
+from neurons.corpus.corpus import refuse_short, require_room, require_usable, room_in, set_aside_if_stray
+from neurons.corpus.document import Document
 from neurons.corpus.finding import find_corpus, require_most_read
 from neurons.corpus.formats.mds_writer import MdsWriter
 from neurons.corpus.kinds import MDS_INDEX
@@ -45,19 +46,22 @@ def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
             f"{len(codec.tokens):,}. Use uint32."
         )
 
-    def documents() -> Iterator[Reading]:
+    def documents() -> Iterator[Document]:
+        count, most = 0, room_in(found.sources)
         for source in list(found.sources):
-            with set_aside_if_stray(source, found):
-                yield from read_documents(source, settings)
+            with set_aside_if_stray(source, found), named_as_given(source.path):
+                for document, where, _ in read_documents(source, settings):
+                    require_room(source.path, count := count + 1, most)
+                    if document.is_short:
+                        refuse_short(settings, where)
+                    yield document
 
     with _claimed(output):
         # Reading is far quicker than tokenising, so a first pass finds a broken line early.
         count = short = tokens = altered = 0
         prompts = False
         with ProgressBar() as bar:
-            for document, where, _ in documents():
-                if document.is_short:
-                    refuse_short(settings, where)
+            for document in documents():
                 count, short = count + 1, short + document.is_short
                 prompts |= document.prompt_chars > 0
                 bar.update(count, f"Checking document {count:,}")
@@ -66,7 +70,7 @@ def prepare(settings: Dataset, output: Path, encoding: str) -> Prepared:
         warn_of_skipped(found.skipped)
         writer = MdsWriter(output, encoding, prompts=prompts)
         with ProgressBar(count) as bar:
-            for done, (document, *_) in enumerate(documents(), 1):
+            for done, document in enumerate(documents(), 1):
                 ids = codec.encode(document.text)
                 writer.add(ids, _prompt_tokens(codec, document, ids))
                 tokens, altered = tokens + len(ids), altered + (codec.text(ids) != document.text)

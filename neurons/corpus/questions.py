@@ -6,15 +6,18 @@ import string
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, dropwhile, takewhile
+from itertools import chain, dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from neurons.config.dataset import Dataset
+from loguru import logger
+
+from neurons.config.dataset import Dataset, as_typed
+from neurons.corpus.copies import as_given, named_as_given
 from neurons.corpus.document import Document, make_document
 from neurons.corpus.kinds import RECORDS, kind_of
 from neurons.corpus.record import Record, Unreadable, field_name, nested
-from neurons.corpus.sources import find_sources
+from neurons.corpus.sources import list_sources, warn_of_skipped
 from neurons.corpus.structured import read_records
 from protocol.errors import InputError
 from protocol.synapse import Asked
@@ -46,25 +49,30 @@ class Question:
 def load_questions(path: Path, settings: Dataset) -> list[Question]:
     """Those of a file, or of a folder, which may also have a README or a dataset_info.json."""
     saved_as = settings.encoding, settings.quotes
-    files = [
-        each.path
-        for each in find_sources([path]).sources
-        if each.named
-        or (each.kind in RECORDS and each.kind != "json")
-        or holds_questions(each.path, *saved_as)
-    ]
-    if not (questions := [question for file in files for question in read_questions(file, *saved_as)]):
-        raise InputError(f"{path} holds no questions.")
+    found, questions = list_sources(path), []
+    warn_of_skipped({file: found.skipped[file] for file in found.missed})
+    for each in found.sources:
+        with named_as_given(each.path):
+            if each.kind == "json" and not each.named:
+                is_wanted = any(map(_is_question, islice(_records(each.path, *saved_as), 1)))
+            else:
+                is_wanted = each.named or each.kind in RECORDS or holds_questions(each.path, *saved_as)
+            questions += read_questions(each.path, *saved_as) if is_wanted else []
+    if not questions:
+        raise InputError(f"{as_typed(path)} holds no questions.")
     return questions
 
 
 def holds_questions(path: Path, encoding: str | None, quotes: bool | None = None) -> bool:
     # A file that cannot be read is left to the corpus reader, which knows more names and explains itself.
     with contextlib.suppress(InputError):
-        for record in _records(path, encoding, quotes):
-            names = record.fields.keys()
-            return "question" in names and (not names.isdisjoint(CHOICES) or names >= {"a", "b"})
+        return any(map(_is_question, islice(_records(path, encoding, quotes), 1)))
     return False
+
+
+def _is_question(record: Record) -> bool:
+    names = record.fields.keys()
+    return "question" in names and (not names.isdisjoint(CHOICES) or names >= {"a", "b"})
 
 
 @dataclass(frozen=True)
@@ -79,8 +87,13 @@ def read_questions(path: Path, encoding: str | None, quotes: bool | None = None)
     """Where choices are numbers, "2" may be an index or a choice's text. The rest of the file tells which."""
     drafts = [_draft(record) for record in _records(path, encoding, quotes)]
     common = [reading for reading in READINGS if all(reading in draft.meanings for draft in drafts)]
-    if not common and all("from one" in draft.meanings for draft in drafts):
-        common = ["from one"]
+    if drafts and all("from one" in draft.meanings for draft in drafts):
+        if common[:1] == ["index"]:
+            doubt = "no answer is 0 or the number of the last choice, so they could count from 0 or from 1"
+            if drafts[0].record.fields.keys().isdisjoint(CHOICES):  # columns A, B and so on have no index
+                raise drafts[0].record.error(f"{doubt}. Give each answer's letter.")
+            logger.warning("{}: {}. They are read as indexes of the list, from 0.", as_given(path), doubt)
+        common = common or ["from one"]
     return [_question(draft, common, path.name.partition(".")[0]) for draft in drafts]
 
 
@@ -116,6 +129,8 @@ def _ends_in_a_letter(record: Record) -> bool:
 def _as_mmlu(record: Record) -> Record:
     question, *rest = _cells(record)
     *choices, answer = rest or [""]
+    if re.fullmatch(r"[Qq]?\d+", question):
+        raise record.error(f"{question!r} is no question. Add a header, such as id,question,A,B,C,D,answer.")
     fields = {"question": question, **dict(zip(LETTERS, choices, strict=False)), "answer": answer}
     return Record(fields, record.where)
 
@@ -160,7 +175,7 @@ def _field(record: Record, *names: str) -> Any:
         if name in record.fields:
             return value
     raise record.error(
-        f"there is no field {names[0]!r}. A question has the fields question, choices and answer."
+        f"there is no field {names[0]!r}. A question has question, choices (or A, B and so on) and answer."
     )
 
 

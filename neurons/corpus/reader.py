@@ -12,6 +12,7 @@ import numpy as np
 
 from neurons.config.dataset import Dataset
 from neurons.corpus.code import why_not_written
+from neurons.corpus.copies import named_as_given
 from neurons.corpus.dialogue import as_turns, what_is_said
 from neurons.corpus.document import Document, Reading, make_conversation, make_document
 from neurons.corpus.fields import (
@@ -43,14 +44,16 @@ class Stray(Exception):
 
 def read_documents(source: Source, settings: Dataset) -> Iterator[Reading]:
     """Each document, and where it stands."""
-    try:
-        if source.optional and source.kind == "code":
-            _require_written(source, settings)
-        yield from _documents(source, settings)
-    except InputError as error:
-        if source.optional or (isinstance(error, NoText) and not source.named):
-            raise Stray(reason_in(error, source.path)) from error
-        raise
+    with named_as_given(source.path):
+        try:
+            is_found_code = source.optional and source.kind == "code"
+            if is_found_code and (reason := why_not_written(source.path, settings.encoding)):
+                raise Stray(reason)
+            yield from _documents(source, settings)
+        except InputError as error:
+            if source.optional or (isinstance(error, NoText) and not source.named):
+                raise Stray(reason_in(error, source.path)) from error
+            raise
 
 
 def is_stray(source: Source, settings: Dataset) -> bool:
@@ -61,11 +64,6 @@ def is_stray(source: Source, settings: Dataset) -> bool:
     except (Stray, InputError) as error:
         return isinstance(error, Stray)
     return False
-
-
-def _require_written(source: Source, settings: Dataset) -> None:
-    if reason := why_not_written(source.path, settings.encoding):
-        raise Stray(reason)
 
 
 def _documents(source: Source, settings: Dataset) -> Iterator[Reading]:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -95,15 +95,6 @@ class Found:
         )
 
 
-def find_sources(paths: Sequence[Path], *, missing_ok: bool = False) -> Found:
-    """The sources under these paths, each once, without the source code that only lies in a folder."""
-    found = Found([] if paths else [BUILTIN])
-    for path in paths:
-        found.extend(list_sources(path, missing_ok=missing_ok))
-    found.leave_out(lambda source: source.optional, "source code")
-    return found
-
-
 def list_sources(path: Path, *, missing_ok: bool = False, installed: bool = True) -> Found:
     """All that a file, folder or glob holds. `installed` takes in the text in the likes of node_modules."""
     walk = _Walk(installed)
@@ -140,7 +131,8 @@ def _is_in_home(path: Path) -> bool:
 
 def by_surprise(skipped: Mapping[Path, str]) -> list[tuple[Path, str]]:
     """The files that were left out, with those that look like text first."""
-    return sorted(skipped.items(), key=lambda item: kind_of(item[0]) is None)
+    named = ((copies.as_given(path), reason) for path, reason in skipped.items())
+    return sorted(named, key=lambda item: kind_of(item[0]) is None)
 
 
 def warn_of_skipped(skipped: Mapping[Path, str]) -> None:

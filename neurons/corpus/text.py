@@ -28,7 +28,8 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
     """The text in pieces, with every kind of line end as \\n."""
     chunks, line = read_bytes(path), 1
     head = next(chunks, b"")
-    codec = next((codec for marks, codec in BOMS.items() if head.startswith(marks)), encoding or "utf-8")
+    unmarked = encoding if encoding and not _is_utf8(path) else "utf-8"
+    codec = next((codec for marks, codec in BOMS.items() if head.startswith(marks)), unmarked)
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         for piece in chain(codecs.iterdecode(chain([head], chunks), codec, "undecoded"), [""]):
@@ -45,6 +46,15 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
             f"{path}, line {line}: this is not {codec.removesuffix('-sig').upper()} text. Name its encoding "
             "with --dataset.encoding, such as cp1252 or utf-16-le, or save it as UTF-8."
         ) from None
+
+
+def _is_utf8(path: Path) -> bool:
+    """Beyond ASCII, text in another encoding is hardly ever valid UTF-8. So one folder can hold both."""
+    chunk = next((chunk for chunk in read_bytes(path) if not chunk.isascii()), b"")
+    try:
+        return not codecs.utf_8_decode(chunk)[0].isascii()
+    except UnicodeError:
+        return False
 
 
 def too_long(where: str) -> InputError:

@@ -7,6 +7,7 @@ from loguru import logger
 
 from neurons.config.dataset import Dataset
 from neurons.corpus import cache
+from neurons.corpus.copies import as_given
 from neurons.corpus.corpus import Corpus, open_corpus, open_part
 from neurons.corpus.finding import find_corpus
 from neurons.corpus.part import Part
@@ -73,7 +74,7 @@ class CorpusWatcher:
             part = open_part(source, self._settings, position)
             self._problems.pop(source, None)
         except Stray as what:
-            self._warn(source, f"Left out of the corpus: {source.path} ({what}).")
+            self._warn(source, f"Left out of the corpus: {as_given(source.path)} ({what}).")
         except InputError as error:
             self._warn(source, f"Not reading this until it changes: {error}")
         except OSError as error:  # the fault is the machine's, such as a full disk

@@ -8,6 +8,7 @@ from pathlib import Path
 from loguru import logger
 
 from neurons.config.dataset import Dataset
+from neurons.corpus.copies import as_given
 from neurons.corpus.corpus import Corpus
 from neurons.corpus.part import PartGone
 from neurons.corpus.stats import CorpusStats
@@ -158,7 +159,8 @@ class TextSupply:
         plan, cursors = _cut_for(request, plan, cursors)
         before = _bytes_left(plan, cursors)
         parts = {
-            part.summary.digest: (source.path, part) for source, part in self._watch.corpus.parts.items()
+            part.summary.digest: (as_given(source.path), part)
+            for source, part in self._watch.corpus.parts.items()
         }
         random = SeededRandom(plan.seed, "rows", plan.epoch, sum(cursors.values()))
         record, own = self._record, self._state.database

@@ -20,7 +20,7 @@ NOT_TEXT = """
     head, script, style, noscript, template, svg, iframe, object, button, select, textarea, nav, aside,
     footer, dialog, [hidden], [aria-hidden=true], [role=navigation], [role=banner], [role=contentinfo],
     [role=search], [role=complementary], [style*="display:none"], [style*="display: none"], .headerlink,
-    .sr-only, header:not(main header, article header, section header, :has(h1)),
+    rt, rp, .sr-only, header:not(main header, article header, section header, :has(h1)),
     :is(#nav, .nav, .navbar, #navigation, .navigation, #menu, .menu, #sidebar, .sidebar, .breadcrumb,
         .breadcrumbs, #footer, .footer, #toc, .toc, .cookie-banner, #cookie-banner
     ):is(div, ul, ol, table):not(:has(h1, main, article))
@@ -38,6 +38,7 @@ MAX_DEPTH = 1_000  # the time to parse a page grows with its square
 DEFLATED = re.compile(rb"stream\r?\n(?=[\x48\x58\x68\x78])")
 MAX_PAGES = 5_000
 PAGES_BETWEEN_OPENINGS = 200  # PDFium keeps all that it has parsed
+WORD_UNSEEN = ("Fallback", "moveFrom", "del", "pPr")  # a second copy, what was taken out, tab stops
 WORD_MARKS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 
 
@@ -58,7 +59,10 @@ def read_html(path: Path, encoding: str | None) -> Iterator[Piece]:
     page = LexborHTMLParser(source)
     for node in page.css(NOT_TEXT):
         node.decompose(recursive=False)
-    for number, block in enumerate(_blocks(page.css_first("main, [role=main]") or page.body), 1):
+    root = page.css_first("main, [role=main]") or page.body
+    if "<script" in source and not (root and root.text(strip=True)):
+        raise NoText(f"{path} is a page with scripts and no text. Save it from a browser once it has loaded.")
+    for number, block in enumerate(_blocks(root), 1):
         text = "".join(words for words, _ in block)
         if any(within == "pre" for _, within in block):
             yield text.replace("\0", "\n").strip("\n"), f"paragraph {number}"
@@ -149,15 +153,13 @@ def read_docx(path: Path) -> Iterator[Piece]:
         within: list[ElementTree.Element] = []
         paragraphs = [[""]]  # those that are open
         number = size = unseen = 0
+        is_hidden = False
         try:
             for event, element in ElementTree.iterparse(archive.open(names[0]), ("start", "end")):
                 tag, begins = element.tag.rpartition("}")[2], event == "start"
-                if tag in (
-                    "Fallback",
-                    "moveFrom",
-                    "del",
-                    "pPr",
-                ):  # a second copy, what was taken out, tab stops
+                if tag in ("r", "vanish"):  # a run, and the property that hides it
+                    is_hidden = tag == "vanish" and {"0", "false", "off"}.isdisjoint(element.attrib.values())
+                if tag in WORD_UNSEEN:
                     unseen += 1 if begins else -1
                 if begins:
                     within.append(element)
@@ -171,7 +173,9 @@ def read_docx(path: Path) -> Iterator[Piece]:
                 if tag == "p":
                     size = 0
                     yield "".join(paragraphs.pop()), f"paragraph {(number := number + 1)}"
-                elif not unseen and (words := element.text if tag == "t" else WORD_MARKS.get(tag)):
+                elif not (unseen or is_hidden) and (
+                    words := element.text if tag == "t" else WORD_MARKS.get(tag)
+                ):
                     paragraphs[-1].append(words)
                     if (size := size + len(words)) > MAX_LINE_CHARS:
                         raise too_long(f"{path}, paragraph {number + 1}")

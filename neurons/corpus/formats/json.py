@@ -29,10 +29,8 @@ def read_json_lines(path: Path, encoding: str | None) -> Iterator[Record]:
     where = ""
     for number, line in read_lines(path, encoding):
         if start := VISIBLE.search(line):
-            if (
-                start.group() == "[" and not where and not as_turns("", line)
-            ):  # one array, whatever the file's name says
-                yield from read_json(path, encoding)
+            if start.group() == "[" and not where and not as_turns("", line):
+                yield from read_json(path, encoding)  # one array, whatever the file's name says
                 return
             where = f"{path}, line {number}"
             try:

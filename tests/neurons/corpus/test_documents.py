@@ -142,3 +142,18 @@ def test_without_the_extra_one_line_says_what_to_install(tmp_path, monkeypatch):
     for given in (path, tmp_path):
         with pytest.raises(InputError, match=r"^[^\n]*\./run install documents[^\n]*$"):
             texts(given)
+
+
+def test_hidden_words_and_reading_aids_are_not_text(tmp_path):
+    paragraph = (document := docx.Document()).add_paragraph("Seen ")
+    paragraph.add_run("secret ").font.hidden = True
+    paragraph.add_run("words").font.hidden = False
+    document.save(tmp_path / "a.docx")
+    (tmp_path / "b.html").write_text("<p><ruby>漢字<rp>(</rp><rt>かんじ</rt></ruby>です", encoding="utf-8")
+    assert texts(tmp_path / "a.docx", tmp_path / "b.html") == ["Seen words", "漢字です"]
+
+
+def test_a_page_that_is_only_a_script_is_reported_and_not_read_as_empty(tmp_path):
+    write_text(tmp_path / "kb" / "a.txt", PARAGRAPHS)
+    (page := tmp_path / "kb" / "app.html").write_text("<div id=root></div><script>go()</script>")
+    assert "scripts and no text" in open_corpus(Dataset(path=[page.parent])).skipped[page]

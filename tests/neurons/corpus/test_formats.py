@@ -140,11 +140,12 @@ def test_a_quotation_mark_is_text_in_a_tsv_written_without_quoting(save):
     assert texts(path) == ["Good day", '"Hello," he said']
 
 
-def test_text_in_another_encoding_is_refused_until_it_is_named(save):
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig"])
+def test_text_in_another_encoding_is_refused_until_it_is_named(save, codec):
     old = save("old.txt", "The first line\n\nUn café crème".encode("cp1252"))
     with pytest.raises(InputError, match=r"old.txt, line 3: .*--dataset.encoding"):
         texts(old)
-    new = save("new.txt", "Déjà vu, in UTF-8".encode("utf-8-sig"))
+    new = save("new.txt", "Déjà vu, in UTF-8".encode(codec))
     assert texts(old, new, encoding="cp1252") == ["The first line", "Un café crème", "Déjà vu, in UTF-8"]
 
 
@@ -399,3 +400,37 @@ def test_a_bad_byte_far_down_is_named_by_its_line(save):
     with pytest.raises(InputError, match="line 100002: this is not UTF-8"):
         texts(path)
     assert texts(path, encoding="cp1252")[-1] == "café naïve"
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+def test_a_first_accent_far_down_and_at_the_very_end_is_read_right_under_the_flag(save, codec):
+    path = save("late.txt", ("plain words\n" * 100_000 + "\nUn café").encode(codec))
+    assert texts(path, encoding="cp1252")[-1] == "Un café"
+
+
+def test_an_error_in_a_pipe_names_the_pipe():
+    source, sink = os.pipe()
+    with open(source), open(sink, "w") as file:  # noqa: PTH123
+        file.write('{"text": "Some words"}\n{oops\n')
+        file.close()
+        with pytest.raises(InputError, match=f"^/dev/fd/{source}, line 2"):
+            texts(f"/dev/fd/{source}")
+
+
+@pytest.mark.parametrize("deep", [{"a": {"parts": DOCUMENTS}}, DOCUMENTS, [{"context": DOCUMENTS[0] * 9}]])
+def test_a_title_never_stands_in_for_text_that_lies_deeper(save, deep):
+    with pytest.raises(InputError, match=r"the fields are title, mapping\. Choose with --dataset\.field"):
+        texts(save("export.json", json.dumps([{"title": "On mills", "mapping": deep}] * 2)))
+
+
+def test_an_export_whose_turns_have_a_sender_is_a_chat(save):
+    turns = [{"sender": "human", "text": "Is it open?"}, {"sender": "AI", "text": "It is."}]
+    path = save("export.jsonl", json.dumps({"name": "Opening hours", "chat_messages": turns}))
+    (document,) = open_corpus(Dataset(path=[path]))
+    assert document.text == "Is it open?\nIt is."
+    assert [turn.role for turn in document.turns] == ["user", "assistant"]
+
+
+def test_prose_that_begins_with_a_known_name_and_a_comma_is_no_table(save):
+    prose = "Text, as we know it\nIs old, and still in use"
+    assert texts(save("a.txt", prose)) == [prose]

@@ -187,6 +187,13 @@ def test_a_validator_and_compare_run_on_a_data_set_by_name_and_say_that_it_is_pu
     result = run("logitnet", "compare", "--json", *text, "models.py:Uniform", "models.py:Same", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert f"commit {COMMIT[:12]}, public" in result.stderr
+    sources = json.loads(result.stdout)["terms"]["pools"][""]["sources"]
+    assert sources == [{"name": NAME, "commit": COMMIT, "public": True}]
+    tales.files["test.jsonl"] = b'{"question": "Sky?", "choices": ["red", "blue"], "answer": "B"}'
+    models, quiz = ["models.py:Uniform", "models.py:Same"], f"{NAME}/test.jsonl"
+    result = run("logitnet", "compare", "--json", "--mcq", quiz, *models, cwd=tmp_path)
+    assert json.loads(result.stdout)["terms"]["quiz"]["source"] == f"{quiz} (commit {COMMIT[:12]}, public)"
+    del tales.files["test.jsonl"]
     flags = ["--neuron.rule=next", "--neuron.synapses=next", "--neuron.max_steps=1", "--dataset.batch_size=1"]
     with Process(tmp_path / "log", "core_server", f"{tmp_path}/models.py:Uniform") as server:
         server.wait_for("ready")

@@ -6,6 +6,7 @@ from neurons.corpus.examples import Examples
 from neurons.corpus.questions import Question, holds_questions, load_questions, read_questions
 from protocol.errors import InputError
 from tests.learners import write_records
+from tests.neurons.corpus.samples import logged
 
 SKY = Question("q", "Sky?", ("red", "blue"), 1)
 
@@ -130,3 +131,31 @@ def test_a_stray_file_beside_questions_and_text_is_skipped(tmp_path):
     (tmp_path / "dataset_info.json").write_text('{"version": 3, "rows": 1}')
     texts = [document.text for document in Examples(Dataset(path=[tmp_path]))]
     assert texts == ["Some words to learn from.", "Which one?\nAnswer: y"]
+
+
+def test_answers_that_could_count_from_zero_or_from_one_are_never_settled_silently(tmp_path):
+    (path := tmp_path / "q.csv").write_text(
+        "question,A,B,C,answer\nSky?,blue,red,tan,1\nSand?,red,tan,blue,2"
+    )
+    with pytest.raises(InputError, match=r"could count from 0 or from 1\. Give each answer's letter"):
+        read_questions(path, None)
+    record = {"question": "Sky?", "choices": ["red", "blue"], "answer": 1}
+    with logged() as said:
+        assert read_questions(write_records(tmp_path / "q.jsonl", [record]), None) == [SKY]
+    assert "read as indexes of the list, from 0" in said[0]
+
+
+def test_the_number_of_a_question_is_not_taken_for_the_question(tmp_path):
+    (path := tmp_path / "q.csv").write_text("1,Sky?,red,blue,B\n2,Sand?,tan,blue,A\n")
+    with pytest.raises(InputError, match=r"line 1: '1' is no question\. Add a header"):
+        read_questions(path, None)
+
+
+def test_a_file_of_questions_that_cannot_be_read_does_not_drop_out_of_its_folder(tmp_path):
+    record = '{"question": "Café?", "choices": ["red", "blue"], "answer": "B"}'
+    (folder := tmp_path / "quiz").mkdir()
+    (folder / "a.jsonl").write_text(record, encoding="utf-8")
+    (folder / "b.json").write_text(f"[{record}]", encoding="cp1252")
+    with pytest.raises(InputError, match=r"b\.json, line 1: this is not UTF-8"):
+        load_questions(folder, Dataset())
+    assert [each.text for each in load_questions(folder, Dataset(encoding="cp1252"))] == ["Café?"] * 2

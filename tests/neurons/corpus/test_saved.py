@@ -1,5 +1,6 @@
 """Data sets as pandas, `datasets` and an archiver save them."""
 
+import gzip
 import json
 import os
 import zipfile
@@ -9,8 +10,10 @@ import pandas
 import pyarrow.feather
 import pytest
 
+from neurons.commands.data import Inspect
 from neurons.config.dataset import Dataset
 from neurons.corpus.corpus import open_corpus
+from neurons.corpus.prepare import prepare
 from neurons.corpus.questions import Question, load_questions
 from protocol.errors import InputError
 from tests.neurons.corpus.samples import texts, write_text
@@ -171,3 +174,29 @@ def test_a_damaged_arrow_file_is_named(tmp_path):
     os.truncate(path := next(tmp_path.glob("set/*.arrow")), path.stat().st_size - 40)
     with pytest.raises(InputError, match=r"cannot read .*\.arrow as Arrow"):
         texts(tmp_path / "set")
+
+
+def test_a_file_in_a_zip_is_named_by_the_archive(tmp_path, capsys):
+    path = zipped(tmp_path / "a.zip", {"in/a.jsonl": '"Some words"\n""\n', "b.xyz": "?"})
+    Inspect.parse([str(path), "--json"]).run()
+    report = json.loads(capsys.readouterr().out)
+    assert report["files"] == [f"{path}/in/a.jsonl"]
+    assert report["first_skipped"] == f"{path}/in/a.jsonl, line 2"
+    assert report["skipped_files"][0]["path"] == f"{path}/b.xyz"
+    zipped(path, {"in/a.jsonl": "{oops"})
+    for read in (texts, lambda path: load_questions(path, Dataset())):
+        with pytest.raises(InputError, match=f"^{path}/in/a.jsonl, line 1"):
+            read(path)
+
+
+def test_very_many_tiny_documents_in_a_small_archive_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("neurons.corpus.corpus.FREE_DOCUMENTS", 100)
+    tiny = "a b\n\n" * 1_000
+    (plain := tmp_path / "a.txt").write_text(tiny)
+    assert len(texts(plain)) == 1_000
+    (packed := tmp_path / "a.txt.gz").write_bytes(gzip.compress(tiny.encode()))
+    archive = zipped(tmp_path / "a.zip", {f"{at}.txt": tiny for at in range(5)})  # each alone is within it
+    for path in (packed, archive):
+        for read in (texts, lambda path: prepare(Dataset(path=[path]), tmp_path / "out", "uint16")):
+            with pytest.raises(InputError, match=f"^{path}.* over 4 documents for each byte"):
+                read(path)
