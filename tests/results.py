@@ -17,13 +17,14 @@ from neurons.report.comparison import (
 SIZE = 1_000
 
 
-def invented(levels, domains=("prose", "code"), rows=320, noise=None):
+def invented(levels, domains=("prose", "code"), rows=320, noise=None, baseline=None):
     """`levels` gives each entrant's bits per byte in each domain. Its rows lie `noise[name]` to each side."""
     pool = PoolTerms(sources=[], rows=[10**6], shares=[1.0], whole=True, near_copies=0, unanswered=0)
     terms = Terms(
         entrants=[Party(name=name, model=name) for name in levels],
         domains=list(domains),
         method=METHOD,
+        baseline=baseline,
         pools=dict.fromkeys(domains, pool),
         **{"margin": 0.002, "confidence": 0.95, "max_bytes": 10**6, "max_seconds": None},
         **{"referee": "5F", "began": "", "nonce": "", "context_bytes": 1, "span_bytes": SIZE},

@@ -1,6 +1,7 @@
 """`logitnet data inspect` and `logitnet data prepare`."""
 
 import json
+from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -65,10 +66,13 @@ class Inspect(ValidatorSettings):
         codec = codec_for(first, None) if not named and (first / NOTE).is_file() else load_codec(named)
         count, sizes = survey.count_tokens(corpus, codec), survey.document_sizes(corpus)
         standard_count = count if codec.digest == standard.digest else survey.count_tokens(corpus, standard)
+        whole = Counter[int]() if self.dataset.as_text else survey.document_sizes(corpus, prompted=True)
 
         def steps(peers: int) -> int:
             token_bytes = corpus.bytes / standard_count.tokens
-            return int(domains * survey.count_steps(sizes, RowRequest.for_step(self, peers), token_bytes))
+            return int(
+                domains * survey.count_steps(sizes, whole, RowRequest.for_step(self, peers), token_bytes)
+            )
 
         topk = self.nucleus.topk
         return {

@@ -22,7 +22,7 @@ from neurons.config.caller import parse_server
 from neurons.config.common import Wallet
 from neurons.config.compare import MAX_DOMAINS, MAX_ENTRANTS, CompareSettings
 from neurons.corpus.corpus import Corpus
-from neurons.corpus.questions import load_questions
+from neurons.corpus.questions import holds_questions, load_questions
 from neurons.corpus.sources import list_sources
 from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
@@ -139,6 +139,12 @@ def _open_text(
             f"--dataset.domains names {len(dataset.domains):,} domains; the limit is {MAX_DOMAINS}."
         )
     supplies = stack.enter_context(Sampler(dataset, spends=spends, reuse=dataset.reuse)).domains
+    for path in (source.path for supply in supplies.values() for source in supply.corpus.parts):
+        is_asked = settings.mcq and path.resolve().is_relative_to(settings.mcq.resolve())
+        if is_asked and holds_questions(path, dataset.encoding, dataset.quotes):
+            raise InputError(
+                f"{path} is in the text too, which could give its answers away. Keep them apart."
+            )
     request = RowRequest(0, 0, 1, stream.context_bytes, stream.span_bytes, prompt_bytes=stream.prompt_bytes)
     pools = {name: Pool(supply, request) for name, supply in supplies.items()}
     needs = [

@@ -115,7 +115,8 @@ def receipt_text(
 
 def label(terms: Terms, row: RowRecord) -> str:
     """All that decides how a row counts. A server signs it, so that nobody can change it afterwards."""
-    return row.domain if terms.method == 1 else f"{row.domain}\n{row.kind} {row.stratum} {row.weight}"
+    counts = f"{row.kind} {row.stratum} {row.weight}"
+    return row.domain if (terms.method, counts) == (1, "text 0 1") else f"{row.domain}\n{counts}"
 
 
 def quiz_ticket(terms: Terms, number: int) -> Ticket:

@@ -9,7 +9,14 @@ from statistics import fmean
 
 from neurons.report.comparison import ChallengeRecord, Comparison, Entrant, Gap, QuizRecord, Scored, Terms
 from neurons.scoring import paired
-from neurons.scoring.paired import LEAST_ROWS, LEVEL_ROWS, VERDICT_ROWS, GateVerdict, Interval
+from neurons.scoring.paired import (
+    LEAST_DOMAIN_ROWS,
+    LEAST_ROWS,
+    LEVEL_ROWS,
+    VERDICT_ROWS,
+    GateVerdict,
+    Interval,
+)
 
 OPPOSITE: dict[paired.Verdict, paired.Verdict] = {"better": "worse", "worse": "better"}
 NEARLY_ALL = 0.95  # of a pool; another sender may have had a few rows of it
@@ -97,6 +104,10 @@ class Lead:
         judged = (
             self.gap
             and self.gap.rows >= self.measure.least
+            and (
+                self.measure.is_quiz
+                or all(own.rows >= LEAST_DOMAIN_ROWS for own in self.first.domains.values())
+            )
             and self.first.status == self.second.status == "ok"
         )
         return (

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from neurons.config.validator import StepSettings
+from neurons.corpus.document import Turn
 from neurons.sampling.cuts import NEAR_BYTES, TextRange, text_of
 from neurons.sampling.passages import Passage, unsent_part
 from neurons.sampling.row import Row, longest_span, response_row, responses
-from neurons.sampling.sent import MIN_PIECE_BYTES, SentText
+from neurons.sampling.sent import MIN_PIECE_BYTES, SentText, stand_in
 from protocol.errors import InputError
 from protocol.synapse import MAX_CONTEXT_BYTES, Message
 from protocol.vocab.standard import standard_vocabulary
@@ -136,35 +137,52 @@ def _response_row(request: RowRequest, passage: Passage, sent: SentText, chance:
 
 
 def is_fresh(row: Row, sent: SentText) -> bool:
-    """An answer may hold a stock sentence, and is fresh if most of it is."""
-    assert row.source
-    start, size = row.source.document.offset + row.source.start, row.source.end - row.source.start
-    text, first, _ = [part for part in _parts(row.source) if part[0].offset + part[1] <= start][-1]
-    fresh = sum(stop - begin for begin, stop in sent.unsent(text, first, first + size))
-    return fresh >= size * (0.5 if row.source.exchange else 1)
+    """An answer may hold a stock sentence, and is fresh if most of it is: as a message, and as prose."""
+    source = row.source
+    assert source
+    whole = source.document, source.start, source.end
+    if not source.exchange:
+        return sent.unsent(*whole) == [(source.start, source.end)]
+    text, first, last = [part for start, part in _parts(source) if start <= source.start][-1]
+    last = min(last, first + source.end - source.start)
+    return all(
+        2 * sum(stop - begin for begin, stop in free) >= size
+        for free, size in [
+            (sent.unsent(text, first, last), last - first),
+            (sent.unsent(*whole, neighbours=False), source.end - source.start),
+        ]
+    )
 
 
 def spend(row: Row, sent: SentText) -> None:
     """An answer spends its whole conversation."""
     assert row.source
-    for part in _parts(row.source):
+    for _, part in _parts(row.source):
         sent.mark(*part)
 
 
-def _parts(passage: Passage) -> Iterator[tuple[TextRange, int, int]]:
+def _parts(passage: Passage) -> Iterator[tuple[int, tuple[TextRange, int, int]]]:
     """Each message is a text of its own, so that it is known whatever follows, and vouches for no other.
 
-    One that is too short to be known by takes in what precedes it.
+    One that is too short to be known by takes in what precedes it. A short answer, such as a label, takes in
+    the whole message before it, since that may end in a stock instruction. Each comes with its start.
     """
     if not (exchange := passage.exchange):
-        yield passage.document, passage.start, passage.end
+        yield passage.start, (passage.document, passage.start, passage.end)
         return
     text, document, middle = exchange.text, passage.document, exchange.prompt_chars
-    chars = [edge for _, *ends in exchange.turns for edge in ends] or [0, middle, middle, len(text)]
+    turns = exchange.turns or (Turn("user", 0, middle), Turn("assistant", middle, len(text)))
+    chars = [edge for _, *ends in turns for edge in ends]
     edges = list(accumulate(len(text[first:last].encode()) for first, last in pairwise([0, *chars])))
-    for start, end in zip(edges[::2], edges[1::2], strict=True):
+    for turn, before, start, end in zip(turns, [0, *edges[::2]], edges[::2], edges[1::2], strict=False):
         left = max(0, min(start, end - MIN_PIECE_BYTES))
-        yield TextRange(document.source, document.offset + left, end - left), start - left, end - left
+        if turn.role == "assistant" and left < start:
+            yield start, stand_in(document.read(min(left, before), end))
+        else:
+            yield (
+                start,
+                (TextRange(document.source, document.offset + left, end - left), start - left, end - left),
+            )
 
 
 def _unexposed(rows: list[Row]) -> list[Row]:

@@ -6,7 +6,6 @@ Nothing is spent until it is dealt.
 """
 
 import contextlib
-import hashlib
 import itertools
 import random
 from collections import Counter
@@ -16,10 +15,9 @@ from dataclasses import replace
 import numpy as np
 
 from neurons.corpus.questions import Question
-from neurons.sampling.cuts import TextRange, text_of
 from neurons.sampling.filling import RowRequest, is_fresh, spend
 from neurons.sampling.row import Row
-from neurons.sampling.sent import SentText
+from neurons.sampling.sent import SentText, stand_in
 from neurons.sampling.state import Record
 from neurons.sampling.supply import TextSupply
 
@@ -152,28 +150,26 @@ class QuestionPool:
         with self._spending.turn() as sent:
             while self.questions and admits(self.questions[-1]):
                 if _is_unsent(question := self.questions.pop(), sent):
-                    sent.mark(name := _name(question), 0, name.size)
+                    sent.mark(*stand_in(_name(question)))
                     dealt.append(question)
         return dealt
 
 
 def _is_unsent(question: Question, sent: SentText) -> bool:
-    return bool(sent.unsent(name := _name(question), 0, name.size))
+    return bool(sent.unsent(*stand_in(_name(question))))
 
 
 def distinct(questions: Sequence[Question]) -> list[Question]:
     """The first of each that has the same words and choices, in whatever order."""
     firsts: dict[bytes, Question] = {}
     for question in questions:
-        firsts.setdefault(_name(question).read(), question)
+        firsts.setdefault(_name(question), question)
     return list(firsts.values())
 
 
-def _name(question: Question) -> TextRange:
+def _name(question: Question) -> bytes:
     """What stands for it in the record. Its own text would not do, since questions may share a passage."""
-    return text_of(
-        hashlib.sha256(ascii([question.text, *sorted(question.choices)]).encode()).hexdigest()[:40].encode()
-    )
+    return ascii([question.text, *sorted(question.choices)]).encode()
 
 
 def _shuffled(question: Question, dice: random.Random) -> Question:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from neurons.sampling.cuts import TextRange
+from neurons.sampling.cuts import TextRange, text_of
 
 SENT_TABLE = """CREATE TABLE sent (
     anchor INTEGER, digest INTEGER, first INTEGER, last INTEGER, size INTEGER, anchor_at INTEGER,
@@ -49,16 +49,21 @@ class SentText:
             entries = (entry for bounds in new for entry in _entries(text, *bounds))
             database.executemany("INSERT OR IGNORE INTO sent VALUES (?, ?, ?, ?, ?, ?)", entries)
 
-    def unsent(self, text: TextRange, start: int, end: int) -> list[tuple[int, int]]:
-        """The ranges between `start` and `end` that have not been sent, in order."""
+    def unsent(
+        self, text: TextRange, start: int, end: int, *, neighbours: bool = True
+    ) -> list[tuple[int, int]]:
+        """The unsent ranges, in order. Without `neighbours`, a piece vouches only for itself."""
         free, at = [], start
-        for first, last in [*sorted(self._sent_near(text, start, end) if self._known else []), (end, end)]:
+        found = self._sent_near(text, start, end, neighbours) if self._known else []
+        for first, last in [*sorted(found), (end, end)]:
             if at < min(first, end):
                 free.append((at, min(first, end)))
             at = max(at, last)
         return free
 
-    def _sent_near(self, text: TextRange, start: int, end: int) -> Iterator[tuple[int, int]]:
+    def _sent_near(
+        self, text: TextRange, start: int, end: int, neighbours: bool
+    ) -> Iterator[tuple[int, int]]:
         left = max(0, start - 2 * MAX_PIECE_BYTES)
         data = text.read(left, end + 2 * MAX_PIECE_BYTES)
         places = _anchors(data)
@@ -69,9 +74,16 @@ class SentText:
                     f"SELECT * FROM sent WHERE anchor IN ({','.join('?' * len(some))})", some
                 )
                 for anchor, digest, first, last, size, anchor_at in rows:
+                    low, high = (first, last) if neighbours else (max(first, 0), min(last, size))
                     for begin in (at - anchor_at for at in places[anchor] if at >= anchor_at):
                         if _digest(data[begin : begin + size]) == digest:
-                            yield left + begin + first, left + begin + last
+                            yield left + begin + low, left + begin + high
+
+
+def stand_in(data: bytes) -> tuple[TextRange, int, int]:
+    """What to mark, and to look for, in place of something that is known only as a whole."""
+    name = text_of(hashlib.sha256(data).hexdigest()[:40].encode())
+    return name, 0, name.size
 
 
 def _entries(text: TextRange, start: int, end: int) -> Iterator[Entry]:

@@ -56,10 +56,12 @@ def _count_all(corpus: Corpus, codec: CorpusTokenizer) -> int:
     return tokens
 
 
-def document_sizes(corpus: Corpus) -> Counter[int]:
-    """How many usable documents have each length in bytes."""
+def document_sizes(corpus: Corpus, *, prompted: bool = False) -> Counter[int]:
+    """How many usable documents have each length in bytes: of all, or of those that answer a prompt."""
     entries = (entry for part in corpus.parts.values() for entry in part.entries())
-    return Counter(end - start for start, end, _, is_short in entries if not is_short)
+    return Counter(
+        end - start for start, end, prompt, is_short in entries if not is_short and (prompt or not prompted)
+    )
 
 
 def spread(sizes: Counter[int]) -> dict[str, int]:
@@ -69,12 +71,15 @@ def spread(sizes: Counter[int]) -> dict[str, int]:
     return {name: lengths[so_far.searchsorted(share * so_far[-1])] for name, share in marks.items()}
 
 
-def count_steps(sizes: Counter[int], request: RowRequest, token_bytes: float) -> float:
-    """About how often `request` can be filled in an epoch, if no text is in the corpus twice."""
+def count_steps(sizes: Counter[int], whole: Counter[int], request: RowRequest, token_bytes: float) -> float:
+    """About how often `request` can be filled in an epoch, if no text is in the corpus twice.
+
+    Those of the `sizes` that are `whole` give one row each.
+    """
     row_bytes = request.passage_bytes
-    passages = sum(
+    passages = whole.total() + sum(
         count * max(1, size // row_bytes + (size % row_bytes >= scrap_bytes(row_bytes)))
-        for size, count in sizes.items()
+        for size, count in (sizes - whole).items()
     )
     mean = sum(size * count for size, count in sizes.items()) / passages
     # A token row wastes a part of the last passage that it draws on.

@@ -15,6 +15,7 @@ from neurons.scoring.examiner import Examiner
 from neurons.scoring.reference import Reference
 from neurons.views.comparison import wording
 from protocol import Dendrite
+from protocol.errors import InputError
 from protocol.rpc.receipts import sha256
 from protocol.synapse import Message, Vocabulary
 from tests.chats import (
@@ -26,7 +27,7 @@ from tests.chats import (
     up_to_each_answer,
     write_chats,
 )
-from tests.learners import report
+from tests.learners import report, write_records
 from tests.network import model_service
 from tests.peers import UNSEEN_TEXT, Declared, Honest
 from tests.plain import Direct
@@ -227,3 +228,32 @@ async def test_contexts_of_250_kB_are_sent_whole_in_challenges_that_fit_a_reques
     assert {context[1].content for context in server.service.contexts} <= {
         chat[1]["content"] for chat in chats
     }
+
+
+@pytest.mark.parametrize("chat", [True, False])
+async def test_a_label_after_a_stock_instruction_is_a_row_of_its_own_and_is_spent_once(tmp_path, chat):
+    ask = "Say whether the review is positive or negative. Answer with one word, and give no reasons at all."
+    records = [
+        {"prompt": f"{ask} {each[1]['content']} {ask}", "completion": [" positive", " negative"][at % 2]}
+        for at, each in enumerate(conversations(100))
+    ]
+    chats = [
+        [{"role": "user", "content": each["prompt"]}, {"role": "assistant", "content": each["completion"]}]
+        for each in records
+    ]
+    path = write_records(
+        tmp_path / "a.jsonl", 2 * ([{"messages": each} for each in chats] if chat else records)
+    )
+    async with vendors(Honest()) as [server]:
+        assert (await contest([server], path, stream=WHOLE, margin=1e-6)).rows == 100
+        with pytest.raises(InputError, match="too little text: 0 rows"):
+            await contest([server], path, stream=WHOLE)
+
+
+@pytest.mark.parametrize("first_as_text", [True, False])
+async def test_what_was_sent_as_prose_is_not_sent_as_an_answer_nor_the_reverse(tmp_path, first_as_text):
+    path = write_chats(tmp_path / "chats.jsonl", conversations(100, turns=[1], words=(3, 20)))
+    async with vendors(Honest()) as [server]:
+        await contest([server], path, stream=WHOLE, margin=1e-6, dataset={"as_text": first_as_text})
+        with pytest.raises(InputError, match="too little text: 0 rows"):
+            await contest([server], path, stream=WHOLE, dataset={"as_text": not first_as_text})

@@ -141,3 +141,12 @@ async def test_a_server_and_an_entrant_have_the_accuracy_that_eval_has(tmp_path)
         ("cloze", 40, measured["accuracy"])
     ] * 2
     assert 0 < measured["accuracy"] < 1
+
+
+async def test_a_quiz_that_lies_among_the_text_is_refused_before_its_answers_are_sent(tmp_path):
+    (folder := tmp_path / "text").mkdir()
+    write_text(folder / "text.txt")
+    async with vendors(Pupil()) as [server]:
+        with pytest.raises(InputError, match=r"quiz.jsonl is in the text too"):
+            await contest([server], folder, mcq=write_sums(folder / "quiz.jsonl"))
+    assert server.service.contexts == server.service.questions == []

@@ -108,3 +108,9 @@ def test_strata_count_by_their_shares_and_rows_by_their_weights():
 )
 def test_a_gate_tests_the_margin_itself(gap, width, expected):
     assert gate(Interval(gap, width, 128), 0.01, 0, 0) == expected
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(4 * 32, "undecided"), (16 * 32, "pass")])
+def test_a_gate_waits_as_a_verdict_does_until_every_domain_has_some_rows(rows, expected):
+    levels, domains = {"base": [1.1] * 32, "new": [1.0] * 32}, [f"d{at}" for at in range(32)]
+    assert [each.verdict for each in invented(levels, domains, rows, baseline="base").gate] == [expected]

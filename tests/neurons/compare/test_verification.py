@@ -181,3 +181,17 @@ def test_the_command_tells_sound_from_unsound_from_unreadable(made, tmp_path, ca
     ]:
         code, said = outcome(path())
         assert (code, said.count("\n"), words in said) == (expected, 1, True), said
+
+
+async def test_the_first_format_lets_no_referee_weigh_rows_after_they_were_signed(tmp_path, monkeypatch):
+    """A server sees only the hash of the terms, so it cannot refuse that format."""
+    monkeypatch.setattr("neurons.compare.contest.METHOD", 1)
+    async with vendors(Honest(1, "good"), Honest(0.5, "poor")) as servers:
+        result = await contest(servers, write_text(tmp_path / "text.txt"), max_bytes=2_000)
+    check_result(result)
+    [challenge] = result.challenges
+    rows = [challenge.rows[0].model_copy(update={"weight": 1_000}), *challenge.rows[1:]]
+    tally = Tally(result.terms, [challenge.model_copy(update={"rows": rows})])
+    forged = tally.result("limit", {each.name: each for each in result.entrants})
+    with pytest.raises(Unsound, match="challenge 1 is not what good signed"):
+        check_result(sign(forged, open_hotkey(Wallet())))

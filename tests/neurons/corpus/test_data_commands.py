@@ -18,6 +18,7 @@ from neurons.sampling import survey
 from neurons.sampling.filling import RowRequest
 from neurons.sampling.supply import OutOfText, TextSupply
 from protocol.errors import InputError
+from tests.chats import conversations, write_chats
 from tests.neurons.corpus.samples import logged, numbered, texts, write_text
 from tests.support import PYTHIA, Process, run, shared, wait_for
 
@@ -196,3 +197,10 @@ def test_inspect_and_a_run_say_what_was_read(data, tmp_path, capsys):
         with logged() as lines:
             run_on(Dataset(path=[path]))
         assert lines == [f"Files: {path}", "Fields: messages", "Begins: Is anybody there?"]
+
+
+def test_inspect_counts_one_row_for_a_conversation_however_long_it_is(data, tmp_path):
+    path = write_chats(tmp_path / "chats.jsonl", conversations(64, turns=[20]))
+    flags = ["--neuron.synapses", "stream", "--stream.rows", 16, "--stream.span_bytes", 200]
+    assert data(Inspect, path, *flags)["steps_by_peers"]["1"] == 64 // 16
+    assert data(Inspect, path, *flags, "--dataset.as_text")["steps_by_peers"]["1"] > 16

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ from neurons.model.transformers.loading import load_pretrained
 from neurons.training.data import TrainingText
 from neurons.training.losses import batches, total_loss
 from tests import tiny
+from tests.chats import TEMPLATES, answer_bits, chat_model, conversations, up_to_each_answer, write_chats
 from tests.learners import sections, write_records
+from tests.plain import Direct
 from utils.jobs import finish
 
 
@@ -89,3 +93,15 @@ def test_a_ragged_batchs_loss_is_that_of_transformers_on_each_record_alone(make,
         expected += network(ids, labels=labels).loss.item() * (ids.shape[1] - len(given))
     (batch,) = batches(data.training, 512)
     assert total_loss(network, batch).item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_conversation_takes_its_loss_on_the_tokens_that_a_ranking_charges_for(family, tmp_path):
+    name, chats = chat_model(tmp_path / "model", family), conversations(4, turns=[1, 3])
+    data, _, _ = prepare(name, write_chats(tmp_path / "chats.jsonl", [each[1:] for each in chats]))
+    direct, nats = Direct(str(name)), 0
+    for row in data.training:
+        nats += direct.nats(row.tokens.tolist())[row.scored[1:]].sum()
+    charged = sum(answer_bits(direct, each) for chat in chats for each in up_to_each_answer(chat[1:]))
+    assert nats / math.log(2) == pytest.approx(charged, rel=1e-5)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import csv
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ from neurons.views.table import footer
 from protocol import Dendrite, FailureKind, Hotkey, QueryError
 from protocol.errors import InputError
 from protocol.rpc.admission import Admission
+from protocol.synapse import Message
+from tests.chats import conversations, write_chats
 from tests.network import serving
 from tests.neurons.corpus.samples import numbered, write_text
 from tests.peers import UNSEEN_TEXT, Honest, Librarian
@@ -76,6 +79,37 @@ async def test_a_broken_challenge_is_replayed_to_its_last_whole_word_with_no_pri
     assert 8 < len(answered.rows) < len(rows) and answered.rows[-1].span == " it"
     assert all(any(row.span.startswith(f"{part.span} ") for row in rows) for part in answered.rows[:-1])
     np.testing.assert_allclose(answered.bits, replayed.stream.bits)
+
+
+async def test_an_answer_whose_end_was_not_paid_for_is_replayed_without_it():
+    class Breaker(Honest):
+        def predict(self, histories):
+            if len(histories[0][1]) == len(self.tokenizer.encode(row.span)):
+                raise QueryError(FailureKind.SERVER_ERROR, "enough")
+            return np.pad(super().predict(histories), ((0, 0), (0, 1)), constant_values=0.01)
+
+    row, breaker = Row((Message("user", "So?"),), "It is the name", True, "answer"), Breaker()
+    breaker.vocabulary = replace(
+        breaker.vocabulary, tokens=(*breaker.vocabulary.tokens, b""), end_tokens=(400,)
+    )
+    examiner = Examiner(Dendrite(), Reference(Honest().costs), 60)
+    async with serving(breaker) as champion:
+        answered = (await examiner.replay(champion.endpoint, [row])).answered
+    await examiner.close()
+    assert [(each.span, each.ends_turn) for each in answered.rows] == [("It is the", False)]
+
+
+@pytest.mark.slow
+async def test_a_duel_on_conversations_is_decided_on_the_champions_messages(network, tmp_path):
+    path = write_chats(tmp_path / "chats.jsonl", conversations(1_500))
+    holder = await network.serve(Honest(0.3))
+    validator = network.validator(*QUICK, "--stream.rows=64", f"--dataset.path={path}")
+    await validator.steps(5)
+    better = await network.serve(Honest())
+    peers = await validator.steps(7)
+    assert (list(peers), peers[better.key]["duel"]["state"]) == ([better.key, holder.key], "won")
+    replayed = set(better.service.contexts) & set(holder.service.contexts)
+    assert len(replayed) >= 64 and {context[-1].role for context in replayed} == {"user"}
 
 
 async def test_each_domain_gets_its_share_of_rows_and_figures_of_its_own(network, tmp_path):
