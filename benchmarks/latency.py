@@ -2,34 +2,12 @@
 
 import argparse
 import asyncio
-import contextlib
 
 from benchmarks import examining, processes
 from benchmarks.harness import data_file, machine, print_table
 from neurons.config.validator import StreamSettings
-from protocol import Endpoint
-from protocol.endpoint import split_address
+from tests.distance import delayed
 from tests.support import GPT2
-
-
-@contextlib.asynccontextmanager
-async def delayed(endpoint, seconds):
-    """A TCP relay to `endpoint` that holds every byte for `seconds` each way."""
-    loop = asyncio.get_running_loop()
-
-    async def carry(reader, writer):
-        with contextlib.suppress(ConnectionError):
-            while data := await reader.read(1 << 16):
-                loop.call_later(seconds, writer.write, data)
-        loop.call_later(seconds, writer.close)
-
-    async def relay(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection(*split_address(endpoint.address))
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
-
-    async with await asyncio.start_server(relay, "127.0.0.1", 0) as listener:
-        yield Endpoint(f"127.0.0.1:{listener.sockets[0].getsockname()[1]}")
 
 
 async def measure(server, text, round_trip):

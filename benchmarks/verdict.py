@@ -1,4 +1,4 @@
-"""How long `logitnet compare` takes at its defaults. `harness` and `letters` need the package lm_eval.
+"""How long `logitnet compare` takes at its defaults. `harness` and `letters` need the extra `bench`.
 
 python -m benchmarks.verdict harness MODEL...    a server and a local entrant, against lm-evaluation-harness
 python -m benchmarks.verdict distance            a server with almost no model, 100 ms away
@@ -25,7 +25,7 @@ from benchmarks import processes, workload
 from benchmarks.harness import Spread, data_file, interleave, machine, print_table, ratio, timed
 from neurons.compare import compare
 from neurons.compare.referee import Referee
-from neurons.config.compare import CompareNeuron
+from neurons.config.common import Compute
 from neurons.config.dataset import Dataset
 from neurons.corpus.questions import load_questions
 from neurons.model.loading import load_model
@@ -116,7 +116,7 @@ def memory(_, flags):
         line += [f"--stream.rows={rows}", f"--compare.max_bytes={256 * (CONTEXT + SPAN)}"]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(
-            [sys.executable, "-m", "neurons.cli", "compare", server.address, *line], **quiet
+            [sys.executable, "-m", "neurons.cli", "logitnet", "compare", server.address, *line], **quiet
         ) as child:
             most = 0
             while os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
@@ -125,6 +125,8 @@ def memory(_, flags):
                 except TypeError:  # it has just ended
                     break
                 time.sleep(0.02)
+        if child.returncode:
+            raise SystemExit(f"the referee exited with {child.returncode}.")
         return [most]
 
     with almost_no_model() as server:
@@ -162,7 +164,7 @@ def some_questions(count):
 
 
 def questions(name, flags):
-    model, asked = load_model(name, CompareNeuron()), some_questions(32)
+    model, asked = load_model(name, Compute()), some_questions(32)
     encode, answerer = model.tokenizer.encode, Answerer(model, "cloze")
 
     def apart():
@@ -184,7 +186,7 @@ def letters(name, flags):
             prompt, space = theirs.apply_chat_template([{"role": "user", "content": prompt}]), ""
         pairs += [(prompt, space + letter) for letter in "ABCD"]
     expected = np.reshape(score(pairs), (-1, 4))
-    found = np.array(finish(Answerer(load_model(name, CompareNeuron()), "letter").scores(asked)))
+    found = np.array(finish(Answerer(load_model(name, Compute()), "letter").scores(asked)))
     apart = np.ptp(found - expected, axis=1).max()
     yield name, len(asked), (found.argmax(1) == expected.argmax(1)).sum(), f"{apart:.5f}"
 

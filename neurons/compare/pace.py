@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from neurons.sampling.row import Row
 from protocol.synapse import MAX_REQUEST_BYTES, MAX_ROWS, MAX_STREAM_MESSAGES
 
-CHALLENGE_SECONDS = 75  # of a model's work, which is what a kill can cost
+CHALLENGE_SECONDS = 120  # of a model's work, which is what a kill can cost
 LOCAL_ROWS = 32  # with no server, more would gain nothing
 LEAST_ROWS = 16  # fewer are not worth their round trips
 FAR_SECONDS = 0.01  # past this round trip, a model works on one challenge while it waits on another
@@ -72,14 +72,12 @@ class Pace:
             return Width(self._rows, room)
         fitting = room / self._row_bytes
         to_limit = fitting < wanted + LEAST_ROWS
-        count, widest = fitting if to_limit else wanted, self._widest()
-        parts = max(1, math.ceil(count / widest), min(free, int(count // (2 * LEAST_ROWS))))
-        rows = min(MAX_ROWS, 2 * widest) if to_limit and parts == 1 else math.ceil(count / parts)
-        return Width(rows, room, self._servers, self.at_once)
-
-    def _widest(self) -> int:
-        size, most = self._row_bytes, MAX_ROWS if self._servers else LOCAL_ROWS
-        by_time = (CHALLENGE_SECONDS / max(1e-9, each.seconds_a_byte * size) for each in self._servers)
-        by_cache = (0.9 / (each.cache_share(size) * self.at_once) for each in self._servers)
+        count, size, servers = fitting if to_limit else wanted, self._row_bytes, self._servers
+        by_cache = (0.9 / (each.cache_share(size) * self.at_once) for each in servers)
+        most = max(1, int(min([MAX_ROWS if servers else LOCAL_ROWS, *by_cache])))
         # Under a few rows a pass costs the same, so a narrower challenge would be no quicker.
-        return max(1, int(min(max(LEAST_ROWS, min([most, *by_time])), *by_cache, math.inf)))
+        row_seconds = max((each.seconds_a_byte * size for each in servers), default=0)
+        by_time = round(count * min(row_seconds / CHALLENGE_SECONDS, 1 / LEAST_ROWS))
+        parts = max(1, math.ceil(count / most), by_time, min(free, int(count // (2 * LEAST_ROWS))))
+        rows = min(MAX_ROWS, 2 * most) if to_limit and parts == 1 else math.ceil(count / parts)
+        return Width(rows, room, servers, self.at_once)

@@ -1,6 +1,6 @@
 """A comparison's own sections."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -52,11 +52,6 @@ class CompareDataset(DomainDataset):
     """Send text that was sent before, as for a late vendor; or, with no text given, the built-in text."""
 
 
-class CompareNeuron(Answering):
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
-    """The arithmetic of local entrants. A half precision may cost a model more than the margin."""
-
-
 class RefereeWallet(Wallet):
     hotkey: FileName | None = None
     """The hotkey that calls the servers and signs the result; made on first use. Left out, `default`."""
@@ -76,5 +71,5 @@ class CompareSettings(Command):
     compare: CompareLimits
     dataset: CompareDataset
     stream: CompareStream
-    neuron: CompareNeuron
+    neuron: Answering
     wallet: RefereeWallet

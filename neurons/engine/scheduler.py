@@ -21,6 +21,7 @@ HEADROOM = 64  # columns of cache set aside, at first and each time that they ru
 MAX_GENERATIONS = 64  # running at once, which bounds the length of a pass
 LEAST_RIDERS = 4  # rows of generation that may join a pass of streams, or half as many as it has
 STEP_TOKENS = 24  # a pass takes about as long as reading this many tokens of a prompt
+GATHER_ROWS = 48  # a pass with this many has little to gain from more
 GATHER_SHARE = 0.3  # of a pass's time, the longest that the next waits for streams that are on their way
 WAIT_SECONDS, WAIT_SECONDS_A_TOKEN = 1.0, 0.002  # before a stream that is short of cache goes to the front
 
@@ -211,8 +212,11 @@ class Scheduler:
             rank = leader.owner.rank
             # The last two passes, so that streams which have been taking turns fall into step.
             recent = (each for each in self._requests if each.last_pass >= self._passes - 1)
-            gathers = leader.model.shares_steps and any(
-                tier(each.rank) == tier(rank) and each.is_predicted for each in recent
+            is_narrow = sum(batch.rows for batch in ready) < GATHER_ROWS
+            gathers = (
+                leader.model.shares_steps
+                and is_narrow
+                and any(tier(each.rank) == tier(rank) and each.is_predicted for each in recent)
             )
             delay = self._gather_until - time.monotonic() if gathers else 0
             self._next_pass = self.worker.post(once(lambda: self._pass(leader)), rank, delay=delay)

@@ -10,6 +10,7 @@ from torch import Tensor
 from neurons.model.backend import Backend, Decoder, Step
 
 PAGED_ROWS = 16  # in a batch, where batches share a pass anyway; so no more is dropped than need be
+RAGGED_TOKENS = 256  # beyond this and twice the shortest, padding costs more than another batch
 
 
 @dataclass(eq=False)
@@ -104,7 +105,8 @@ class Batch:
     def takes(self, sequence: Sequence) -> bool:
         lengths = [len(each.tokens) for each in (*self.sequences, sequence)]
         is_full = self.model.paged and self.rows == PAGED_ROWS
-        return not is_full and self.model.shares_cache(min(lengths), max(lengths))
+        is_ragged = self.rows >= PAGED_ROWS and max(lengths) > 2 * min(lengths) + RAGGED_TOKENS
+        return not (is_full or is_ragged) and self.model.shares_cache(min(lengths), max(lengths))
 
     def next_step(self) -> Step:
         assert self.decoder

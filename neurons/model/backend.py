@@ -15,7 +15,7 @@ from torch import Tensor
 
 from neurons.model.tokenizer import Tokenizer
 from protocol.errors import FailureKind, QueryError
-from protocol.synapse import Context, Vocabulary
+from protocol.synapse import Context
 from utils.jobs import Job, finish
 
 Places = NDArray[np.int64]
@@ -190,9 +190,3 @@ def _sha256(path: Path) -> str:
 def require_finite(values: Tensor) -> None:
     if not values.isfinite().all():
         raise QueryError(FailureKind.NAN, "the model's output holds NaN or infinity")
-
-
-def real_places(logits: Tensor, buckets: NDArray[np.int64], vocabulary: Vocabulary) -> Tensor:
-    """The logits [n, width] of `buckets` [n], finite for each token, and -inf past the last."""
-    past = torch.from_numpy(np.arange(vocabulary.width) >= vocabulary.places(buckets)[:, None])
-    return logits.nan_to_num(neginf=IMPOSSIBLE).masked_fill(past.to(logits.device), -torch.inf)

@@ -8,6 +8,7 @@ Nothing is spent until it is dealt.
 import contextlib
 import itertools
 import random
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,8 +24,11 @@ from neurons.sampling.supply import TextSupply
 
 POOL_ROWS, POOL_BYTES = 4_096, 64 << 20
 ODDEST = (1 / 128, 1 / 32, 1 / 8)  # the shares of a pool at which its strata end
+CHANCE_BITS = 1 / np.log(4)  # that fitting a frequency saves by luck (Miller and Madow)
 LEAST_STRATUM = 4  # rows; a smaller one joins the next
 TURNS = (0, 1, 2, 3, 0, 1, 2, 3, 3, 1, 3, 3, 2, 3, 3, 3)  # of the strata, in every 16 rows
+BY_LETTER = re.compile(r"(?i:^(both|neither|only)?\s*\(?[a-e]\)?(,| and| or| nor| &) \(?[a-e]\b)")
+BY_PLACE = re.compile(r"(?i)\bthe above\b")
 LEAST_RUNS = 6  # of three words; a shorter row may be a stock phrase
 
 
@@ -79,8 +83,14 @@ class Pool:
         self._next = None
 
     def _oddness(self, row: Row) -> float:
-        """Its bits per byte, under the frequencies of the pool's bytes."""
-        return float(self._byte_bits[np.frombuffer(row.span.encode(), np.uint8)].mean())
+        """The bits a byte that its own byte frequencies would save on the pool's, less what chance gives.
+
+        The cost under the pool's alone would miss indented code, whose spaces are cheap.
+        """
+        counts = np.bincount(np.frombuffer(row.span.encode(), np.uint8))
+        seen, size = np.flatnonzero(counts), counts.sum()
+        saved = counts[seen] @ (self._byte_bits[seen] + np.log2(counts[seen] / size))
+        return float((saved - CHANCE_BITS * len(seen)) / size)
 
     def _stratified(self, rows: Sequence[Row]) -> list[list[Row]]:
         strata: list[list[Row]] = [[] for _ in range(len(self._floors) + 1)]
@@ -173,7 +183,11 @@ def _name(question: Question) -> bytes:
 
 
 def _shuffled(question: Question, dice: random.Random) -> Question:
-    order = dice.sample(range(len(question.choices)), len(question.choices))
+    """A choice such as "None of the above" stays in its place, and one that names others keeps them all."""
+    names_others = any(map(BY_LETTER.search, question.choices))
+    free = [at for at, choice in enumerate(question.choices) if not (names_others or BY_PLACE.search(choice))]
+    moved = dict(zip(free, dice.sample(free, len(free)), strict=True))
+    order = [moved.get(at, at) for at in range(len(question.choices))]
     return replace(
         question, choices=tuple(question.choices[at] for at in order), answer=order.index(question.answer)
     )

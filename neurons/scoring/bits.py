@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from neurons.model.backend import Backend, Places, real_places, require_finite
+from neurons.model.backend import IMPOSSIBLE, Backend, Places, require_finite
 from neurons.sampling.row import Row
 from neurons.scoring.stream import Cost, floored_bits
 from protocol.synapse import Vocabulary
@@ -39,8 +39,11 @@ def _token_bits(
     """What a stream charges for `tokens` [n], a bucket and then a place, given `logits` [n, vocabulary]."""
     buckets, places = np.divmod(tokens, vocabulary.width)
     ids = ((tokens - places)[:, None] + np.arange(vocabulary.width)).clip(max=logits.shape[1] - 1)
-    inside = real_places(logits.gather(1, torch.from_numpy(ids).to(logits.device)), buckets, vocabulary)
-    total = logits.logsumexp(-1)
+    inside = logits.gather(1, torch.from_numpy(ids).to(logits.device)).nan_to_num(neginf=IMPOSSIBLE)
+    past = torch.from_numpy(np.arange(vocabulary.width) >= vocabulary.places(buckets)[:, None])
+    inside.masked_fill_(past.to(logits.device), -torch.inf)
+    top = logits.amax(-1)
+    total = logits.sub_(top[:, None]).exp_().sum(-1).log_() + top  # in place, unlike logsumexp
     require_finite(total)
     bucket = (inside.logsumexp(-1) - total).cpu().double().exp().numpy()
     place = inside.log_softmax(-1).cpu().double().exp().numpy()[np.arange(len(tokens)), places]

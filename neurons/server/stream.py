@@ -8,12 +8,11 @@ from contextlib import suppress
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.utils.rnn import pad_sequence
 
 from neurons.engine.scheduler import Scheduler
 from neurons.engine.sequence import Request, Sequence
 from neurons.engine.worker import URGENT
-from neurons.model.backend import Backend, real_places, require_finite
+from neurons.model.backend import IMPOSSIBLE, Backend, require_finite
 from protocol.errors import FailureKind, QueryError
 from protocol.synapse import MAX_STREAM_TOKENS, Context
 from utils.jobs import Job, once
@@ -44,9 +43,11 @@ class ServerStream(Request):
     async def within(self, buckets: NDArray[np.int64]) -> Message:
         """The log-probability of each place, given each row's bucket: [live rows, width].
 
-        It needs only the logits at hand, so it does not wait for the model, which may be at another's pass.
+        It needs only the logits at hand, so on a CPU it does not wait for another stream's long pass.
         """
-        return self._places(buckets)
+        if self.model.device.type == "cpu":
+            return self._places(buckets)
+        return await self._scheduler.worker.run(once(lambda: self._places(buckets)), self.rank)
 
     async def advance(self, tokens: NDArray[np.int64], keep: NDArray[np.bool_]) -> Message:
         """End the rows that are not kept, and feed each of the others its token."""
@@ -69,7 +70,7 @@ class ServerStream(Request):
         totals = torch.cat(sums).clamp_min(1e-37).log().cpu()  # the turn's one transfer from a GPU
         require_finite(totals)
         with suppress(InvalidStateError):  # the caller has gone
-            self._buckets.set_result(_halves(totals))
+            self._buckets.set_result(totals.half().numpy())
 
     def fail(self, error: Exception) -> None:
         with suppress(InvalidStateError):
@@ -79,13 +80,20 @@ class ServerStream(Request):
     def _logits(self) -> list[torch.Tensor]:
         return [each.logits for each in self.sequences if each.logits is not None]
 
-    @torch.inference_mode()
     def _places(self, buckets: NDArray[np.int64]) -> Message:
+        """In numpy, since torch would start a second team of threads."""
         vocabulary = self.model.tokenizer.vocabulary
         width, starts = vocabulary.width, (buckets * vocabulary.width).tolist()
-        parts = [row[start : start + width] for row, start in zip(self._logits, starts, strict=True)]
-        logits = pad_sequence([*parts, parts[0].new_empty(width)], batch_first=True)[:-1]
-        return _halves(real_places(logits, buckets, vocabulary).log_softmax(-1))
+        parts = torch.cat(
+            [row[start : start + width] for row, start in zip(self._logits, starts, strict=True)]
+        )
+        logits = np.full((len(buckets), width), -np.inf, np.float32)
+        logits[np.arange(width) < vocabulary.places(buckets)[:, None]] = np.nan_to_num(
+            parts.cpu().numpy(), neginf=IMPOSSIBLE
+        )
+        logits -= logits.max(1, keepdims=True)
+        with np.errstate(over="ignore"):  # to -inf, which is a probability of 0
+            return np.asarray(logits - np.log(np.exp(logits).sum(1, keepdims=True)), np.float16)
 
     def _open(self) -> Job[None]:
         model, rows = self.model, []
@@ -114,7 +122,3 @@ class ServerStream(Request):
     def _close(self) -> None:
         self.end()
         self._scheduler.schedule()
-
-
-def _halves(values: torch.Tensor) -> Message:
-    return values.half().cpu().numpy()

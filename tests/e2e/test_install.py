@@ -11,6 +11,7 @@ import pytest
 from neurons.cli import COMMANDS
 from tests.network import SMALL
 from tests.support import ROOT
+from tests.vendors import UNIFORM, write_text
 
 pytestmark = pytest.mark.slow
 
@@ -39,12 +40,20 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, tiny_folder, sour
     assert Path(where.strip()).is_relative_to(packages)
     for program in ("core_server", "core_validator", "logitnet"):
         assert "usage:" in call(environment / "bin" / program, "--help", cwd=tmp_path)
-    if source == "wheel":
-        flags = [*SMALL, f"--stream.reference={tiny_folder}", "--neuron.max_steps=1"]
-        table = call(environment / "bin/logitnet", "localnet", tiny_folder, *flags, cwd=tmp_path)
-        assert table.splitlines()[3].split()[2:4] == ["tiny", "1.000"]
-        call(environment / "bin/logitnet", "table", "--html", "page.html", cwd=tmp_path)
-        assert "tiny" in (tmp_path / "page.html").read_text()
+    logitnet = environment / "bin/logitnet"
+    flags = [*SMALL, f"--stream.reference={tiny_folder}", "--neuron.max_steps=1"]
+    table = call(logitnet, "localnet", tiny_folder, *flags, cwd=tmp_path)
+    assert table.splitlines()[3].split()[2:4] == ["tiny", "1.000"]
+    call(logitnet, "table", "--html", "page.html", cwd=tmp_path)
+    assert "tiny" in (tmp_path / "page.html").read_text()
+    (tmp_path / "m.py").write_text(UNIFORM)
+    flags = [
+        f"--dataset.path={write_text(tmp_path / 'a.txt')}",
+        "--stream.span_bytes=64",
+        "--html=result.html",
+    ]
+    assert "tiny is best" in call(logitnet, "compare", tiny_folder, "m.py:Uniform", *flags, cwd=tmp_path)
+    assert "tiny is best" in (tmp_path / "result.html").read_text()
 
 
 def test_help_answers_without_importing_torch():

@@ -10,20 +10,12 @@ import pytest
 from tests.network import SMALL
 from tests.peers import UNSEEN_TEXT, Honest
 from tests.support import Process, all_ended, run, wait_for
+from tests.vendors import UNIFORM
 
 pytestmark = pytest.mark.slow
 
 # No stream, so the validator needs no model of its own and starts at once.
 QUICK = [*SMALL, "--neuron.rule=next", "--neuron.synapses=next"]
-UNIFORM = """
-import numpy as np
-
-class Uniform:
-    tokens = [bytes([byte]) for byte in range(256)]
-
-    def predict(self, rows):
-        return np.zeros((len(rows), 256))
-"""
 
 
 def peers_in(path):

@@ -1,27 +1,35 @@
-"""The README's commands, run as written. Folders that bear the models' names hold tiny ones."""
+"""The commands of the README and the buyer's page, as written. Folders named as the models hold tiny ones."""
 
 import contextlib
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.chats import chat_model
+from tests.learners import logitnet
 from tests.peers import UNSEEN_TEXT
-from tests.support import PYTHIA, ROOT, SMOLLM2, Process, run
+from tests.support import PYTHIA, ROOT, SMOLLM2, SMOLLM2_INSTRUCT, Process, run
 from tests.tiny import tiny_gpt2
 
 pytestmark = pytest.mark.slow
 
-README = (ROOT / "README.md").read_text()
-LINES = [
-    shlex.split(line, comments=True)
-    for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
-    for line in block.splitlines()
-    if line != ". .venv/bin/activate"
-]
+README, COMPARE = ((ROOT / name).read_text() for name in ("README.md", "docs/compare.md"))
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.replace("\\\n", ""), re.DOTALL)
+    lines = (line for block in blocks for line in block.strip().splitlines())
+    return [shlex.split(line, comments=True) for line in lines if line != ". .venv/bin/activate"]
+
+
+def script(page):
+    [found] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +37,11 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("readme")
     for seed, name in enumerate([SMOLLM2, "gpt2", "distilgpt2", PYTHIA]):
         tiny_gpt2(folder / name, seed=seed)
+    for name, family in [(SMOLLM2_INSTRUCT, "llama3"), (SMOLLM2_INSTRUCT.replace("135", "360"), "qwen3")]:
+        chat_model(folder / name, family)
+    shutil.copytree(ROOT / "examples", folder / "examples")
     (folder / "docs").mkdir()
-    (folder / "docs/page.md").write_text(UNSEEN_TEXT[:10_000])
+    (folder / "docs/page.md").write_text(UNSEEN_TEXT[:20_000])
     return folder
 
 
@@ -41,7 +52,7 @@ def short_rows(home, monkeypatch):
 
 
 def test_the_demo_ends_by_itself_with_a_champion(folder):
-    assert LINES[:2] == [["./run", "demo"], ["./run", "test"]]
+    assert [line for line in commands(README) if line[0] == "./run"] == [["./run", "demo"], ["./run", "test"]]
     stamp = ROOT / ".venv/installed-dev"
     if Path(sys.prefix) != ROOT / ".venv" or not stamp.exists():
         pytest.skip("these tests were not started by ./run test, so ./run demo would install first")
@@ -58,7 +69,7 @@ def test_the_demo_ends_by_itself_with_a_champion(folder):
 def test_every_other_command_works_in_the_order_given(folder, tmp_path):
     with contextlib.ExitStack() as stack:
         neurons = {}
-        for line in LINES[2:]:
+        for line in (line for line in commands(README) if line[0] != "./run"):
             if line[0].startswith("core_"):
                 neuron = neurons[line[0]] = stack.enter_context(
                     Process(tmp_path / line[0], *line, cwd=folder)
@@ -68,15 +79,31 @@ def test_every_other_command_works_in_the_order_given(folder, tmp_path):
             if line[1] == "localnet":
                 # Other tests' servers may hold the first port.
                 address = re.search(r"address (\S+),", neurons["core_server"].output)[1]
-                (script,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
                 printed = subprocess.check_output(
-                    [sys.executable, "-c", script.replace("127.0.0.1:8091", address)]
+                    [sys.executable, "-c", script(README).replace("127.0.0.1:8091", address)]
                 )
                 assert printed.count(b"), (") == 4
                 assert [neuron.stop() for neuron in neurons.values()] == [0, 0]
             result = run(*line, cwd=folder)
             assert result.returncode == 0, (line, result.stdout, result.stderr)
             assert result.stdout.strip(), line
+
+
+def test_the_buyers_page_works_as_written(folder, monkeypatch):
+    """The steps between a buyer and a vendor are run by test_relay, on three machines."""
+    monkeypatch.chdir(folder)
+    lines = commands(re.sub(r"## The buyer and the vendor.*?\n## ", "", COMPARE, flags=re.DOTALL))
+    assert len(lines) == 4
+    for program, *line in lines:
+        code, out, err = logitnet(*line)
+        failed_gate = "--compare.baseline" in line and "The gate passes" not in out
+        assert (program, code, "There is no verdict" in out) == ("logitnet", int(failed_gate), False), err
+    assert (
+        "answers" in (folder / "result.html").read_text()
+        and "Where they differ" in (folder / "where.html").read_text()
+    )
+    exec(script(COMPARE), {})
+    assert "Sound:" in logitnet("verify", "result.json")[1]
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -86,7 +86,9 @@ class ModelRunner:
         self.known_ids = len(embeddings)
         self.window, self.switch = window_of(model), switch_of(model)
         self._padding_limit = padding_limit_of(model)
-        self.slice_tokens = 512 if self.device.type == "cpu" else 8_192
+        self.slice_tokens = (
+            8_192 if self.device.type != "cpu" else 1_024 if embeddings.shape[1] < 1_024 else 512
+        )
         self._accepts = set(inspect.signature(model.forward).parameters)
         if "kwargs" in self._accepts:
             self._accepts |= {"attention_mask", "use_cache"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from neurons.report.comparison import Comparison, Entrant
 from neurons.report.details import Detail, standout_documents
 from neurons.report.standings import Lead, Measure, Open, Standings, scored
-from neurons.scoring.paired import Interval
+from neurons.scoring.paired import LEAST_ROWS, Interval
 from neurons.views.standouts import is_notable
 from utils.log import many
 
@@ -31,12 +31,12 @@ def figure(found: Interval | None, measure: Measure, sign: str = "") -> str:
     if not found:
         return "-"
     if measure.is_quiz:
-        return f"{100 * found.value:{sign}z.1f}{'' if sign else '%'} ± {100 * found.width:.1f}"
+        return f"{100 * found.value:{sign}z.1f}{'' if sign else '%'} ± {100 * min(1, found.width):.1f}"
     return f"{found.value:{sign}z.4f} ± {found.width:.4f}"
 
 
 def amount(size: float) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.{int(size < 1e3)}f} kB"
 
 
 def percent(share: float) -> str:
@@ -101,9 +101,7 @@ def findings(result: Comparison, details: Sequence[Detail] = ()) -> Iterator[str
             yield from _to_settle(result, unsettled)
     yield from _standouts(result, details)
     if failed := [each for each in result.entrants if each.failure is not None]:
-        causes = [
-            f"{each.name} after {many(each.rows + each.questions, 'row')} ({each.failure})" for each in failed
-        ]
+        causes = [f"{each.name} ({each.failure})" for each in failed]
         yield f"Failed, and so without a verdict: {listed(causes)}."
 
 
@@ -239,6 +237,7 @@ def _lead(result: Comparison, lead: Lead) -> str:
         )
     else:
         words = f"{first.name} needs {percent(lead.share)} fewer bits than {second.name}"
+        words = words if lead.gap.value else f"{first.name} needs the same bits as {second.name}"
     sure = f"{100 * result.confidence:g}% sure"
     if lead.verdict == "better":
         size = "" if measure.is_quiz else next(f"{word} " for most, word in SIZES if lead.share < most)
@@ -278,7 +277,7 @@ def _bests(standings: Standings, is_quiz: bool) -> list[str]:
 def _gate(result: Comparison) -> str:
     for verdict, sentence in (
         ("fail", "The gate fails: {} {} worse than {} by more than the margin."),
-        ("undecided", "The gate is undecided: {} {} not yet shown to be within the margin of {}."),
+        ("undecided", "The gate is undecided: {} {} not shown to be within the margin of {}."),
         ("pass", "The gate passes: {} {} no worse than {}, to within the margin."),
     ):
         if names := [each.name for each in result.gate if each.verdict == verdict]:
@@ -310,13 +309,15 @@ def _to_settle(result: Comparison, unsettled: Sequence[Open]) -> Iterator[str]:
     dealt = [
         row for challenge in result.challenges for row in challenge.rows if measure.part in ("", row.domain)
     ]
-    if need.needed is None:
+    if measure.is_quiz and need.rows < LEAST_ROWS:
+        takes = f"a run on at least {LEAST_ROWS} questions"
+    elif need.needed is None:
         takes = f"another --compare.{'accuracy_' * measure.is_quiz}margin"
     elif measure.is_quiz:
-        takes = f"about {need.needed - need.rows:,} more questions"
+        takes = f"about {need.needed - need.rows:,} more questions, {need.needed:,} in all"
     else:
         size = need.needed * sum(row.context_bytes + row.span_bytes for row in dealt) / len(dealt)
-        shown = size * (len(terms.domains) if measure.part else 1)
+        shown = size * (len(terms.domains) if measure.part else 1) * (2 if terms.quiz else 1)
         takes = f"a run on about {amount(size)} of {measure.part or 'text'}"
         takes += f", and --compare.max_bytes {round(1.1 * shown, -3):.0f}" * (shown > terms.max_bytes)
     what = (

@@ -69,6 +69,7 @@ def test_each_domain_gets_the_bits_of_its_own_text(check, tmp_path):
     assert lines["In sums"]["text"].startswith("4.32")
 
 
+@pytest.mark.slow
 def test_a_sound_model_is_ready_and_takes_the_bits_that_its_weights_give(check, model):
     code, report, _ = check(model)
     assert (code, report["verdict"]) == (0, "ok")
@@ -78,6 +79,7 @@ def test_a_sound_model_is_ready_and_takes_the_bits_that_its_weights_give(check, 
     assert all(report[key] > 0 for key in ("nLoss", "sLoss", "nTime", "streamTime", "memory_bytes"))
 
 
+@pytest.mark.slow
 def test_a_nan_model_is_not_ready(check, tmp_path):
     from safetensors.torch import load_file, save_file
 
@@ -122,6 +124,7 @@ def test_longest_match_is_no_fault_where_it_is_the_tokenizers_own_cut():
     assert tokenizer_finding(HubTokenizer(transformers.ByT5Tokenizer()), "more time").level == "ok"
 
 
+@pytest.mark.slow
 async def test_a_running_server_is_scored_and_a_late_one_learns_by_how_much(check_address):
     async with serving(Altered(Honest()), network="theirs") as server:
         findings = await check_address(server)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import sys
 
 import pytest
 
@@ -12,6 +13,10 @@ from tests.support import Process, run
 from tests.vendors import UNIFORM, entrant, vendors, write_text
 
 ROWS = ["--stream.context_bytes=32", "--stream.span_bytes=64"]
+# Under nohup, the tests would pass on their deafness.
+HEARING_HANGUPS = (
+    "import os, signal, sys; signal.signal(1, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+)
 PREDICTORS = f"""{UNIFORM}
 class Ascii(Uniform):
     def predict(self, rows):
@@ -103,7 +108,8 @@ async def test_details_name_the_document_that_an_entrant_has_seen_and_nothing_el
 async def test_a_kill_leaves_a_result_that_verifies(name, tmp_path):
     def killed(server):
         flags = ["--dataset.path=text.txt", *ROWS, "--stream.rows=1", "--output=result.json"]
-        with Process(tmp_path / "log", "logitnet", "compare", entrant(server), *flags) as buyer:
+        line = ["logitnet", "compare", entrant(server), *flags]
+        with Process(tmp_path / "log", *line, prefix=[sys.executable, "-c", HEARING_HANGUPS]) as buyer:
             buyer.wait_for(" 8 rows").popen.send_signal(getattr(signal, name))
             assert buyer.popen.wait(60) == -getattr(signal, name)
 

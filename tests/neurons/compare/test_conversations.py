@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from neurons.compare import verify
-from neurons.config.compare import CompareNeuron
+from neurons.config.common import Compute
 from neurons.model.loading import load_model
 from neurons.sampling.row import Row
 from neurons.scoring.examiner import Examiner
@@ -51,7 +51,7 @@ async def test_a_server_an_entrant_and_eval_pay_what_the_template_and_transforme
         conversations(64),
     )
     path, direct = write_chats(tmp_path / "chats.jsonl", chats), Direct(name)
-    with model_service(load_model(name, CompareNeuron())) as service:
+    with model_service(load_model(name, Compute())) as service:
         async with vendors(service) as [server]:
             result = await contest([server, name], path, stream=WHOLE, max_bytes=2_000)
     answers = {
@@ -80,7 +80,7 @@ async def test_a_server_an_entrant_and_eval_pay_what_the_template_and_transforme
 @pytest.mark.slow
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_a_message_never_becomes_a_special_token_and_a_long_chat_keeps_its_system(family, tmp_path):
-    model = load_model(str(chat_model(tmp_path, family)), CompareNeuron())
+    model = load_model(str(chat_model(tmp_path, family)), Compute())
 
     def specials(text):
         return [token for token in model.read((Message("user", text),)) if not model.tokenizer.tokens[token]]
@@ -95,6 +95,7 @@ def test_a_message_never_becomes_a_special_token_and_a_long_chat_keeps_its_syste
     assert (chat[1]["content"] in text, chat[-2]["content"] in text) == (False, True)
 
 
+@pytest.mark.slow
 async def test_no_server_is_sent_an_answer_before_it_has_predicted_it(tmp_path):
     """Logs often hold a conversation at each of its lengths."""
     chats = [each for chat in conversations(150, turns=[3]) for each in up_to_each_answer(chat)]
@@ -167,6 +168,7 @@ async def test_nothing_that_a_server_declares_takes_it_under_the_entropy_of_the_
         assert found.stream.bits.min() > 24
 
 
+@pytest.mark.slow
 async def test_the_result_says_what_was_scored_and_domains_may_mix_kinds(tmp_path):
     chats = conversations(70, turns=[1])
     unanswered = [chat[:2] for chat in conversations(3, seed=1)]
@@ -197,6 +199,7 @@ async def test_the_result_says_what_was_scored_and_domains_may_mix_kinds(tmp_pat
     assert chats[0][2]["content"] not in (tmp_path / "result.json").read_text()
 
 
+@pytest.mark.slow
 async def test_as_text_reads_a_conversation_as_prose_and_a_plain_prompt_stays_text(tmp_path):
     chats = conversations(80, turns=[1])
     pairs = tmp_path / "pairs.jsonl"
@@ -216,6 +219,7 @@ async def test_as_text_reads_a_conversation_as_prose_and_a_plain_prompt_stays_te
     assert not any(row.ends_turn for challenge in plain.challenges for row in challenge.rows)
 
 
+@pytest.mark.slow
 async def test_contexts_of_250_kB_are_sent_whole_in_challenges_that_fit_a_request(tmp_path):
     chats = conversations(64, turns=[1])
     for at, chat in enumerate(chats):

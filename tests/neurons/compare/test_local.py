@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from neurons.compare.entrants import LocalEntrant
-from neurons.config.compare import CompareNeuron
+from neurons.config.common import Compute
 from neurons.engine.worker import Worker
 from neurons.model.loading import load_model
 from neurons.sampling.row import Row
@@ -32,7 +32,7 @@ async def test_one_pass_equals_plain_transformers_with_long_contexts_too(tmp_pat
     assert rows[-1].size > 4_096
     worker = Worker()
     try:
-        entrant = LocalEntrant("tiny", load_model(str(folder), CompareNeuron()), worker, "auto")
+        entrant = LocalEntrant("tiny", load_model(str(folder), Compute()), worker, "auto")
         score, _ = await entrant.score(None, 1, rows, Mock())
     finally:
         worker.stop()
@@ -52,7 +52,7 @@ async def test_a_model_pays_the_same_as_its_server_when_sure_and_wrong_or_past_i
     weights = load_file(folder / "model.safetensors")
     weights["transformer.ln_f.weight"] *= confidence
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    with model_service(load_model(str(folder), CompareNeuron())) as service:
+    with model_service(load_model(str(folder), Compute())) as service:
         async with vendors(service) as [server]:
             result = await contest([server, str(folder)], write_text(tmp_path / "text.txt"), max_bytes=1_200)
     assert [each.status for each in result.entrants] == ["ok", "ok"]
@@ -73,8 +73,8 @@ async def test_eval_an_entrant_the_reference_and_a_server_give_the_same_bits(tmp
     )
     documents = report("eval", folder, "--dataset.path", pairs)["documents"]
     model, examiner = (
-        load_model(folder, CompareNeuron()),
-        Examiner(Dendrite(), load_reference(folder, CompareNeuron()), 60),
+        load_model(folder, Compute()),
+        Examiner(Dendrite(), load_reference(folder, Compute()), 60),
     )
     with model_service(model) as service:
         local, _ = await LocalEntrant("tiny", model, service.scheduler.worker, "auto").score(

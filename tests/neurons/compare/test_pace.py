@@ -6,8 +6,7 @@ import pytest
 
 from neurons.compare import pace
 from neurons.compare.verification import check_result
-from neurons.config.common import Wallet
-from neurons.config.compare import CompareNeuron
+from neurons.config.common import Compute, Wallet
 from neurons.model.loading import load_model
 from neurons.node.wallet import open_hotkey
 from neurons.views.comparison import wording
@@ -38,6 +37,7 @@ def widths(result):
     return [len(challenge.rows) for challenge in result.challenges]
 
 
+@pytest.mark.slow
 async def test_a_clear_run_takes_one_challenge_of_the_fewest_rows(text):
     async with vendors(Honest(1), Honest(0.5)) as servers:
         result = await contest(servers, text, stream=SHORT)
@@ -45,6 +45,7 @@ async def test_a_clear_run_takes_one_challenge_of_the_fewest_rows(text):
 
 
 @pytest.mark.parametrize("limit", [11_000, 33_000, 52_000])
+@pytest.mark.slow
 async def test_a_run_ends_at_its_limit_with_no_tail_of_tiny_challenges(text, limit):
     async with vendors(Honest()) as servers:
         result = await contest(servers, text, stream=SHORT, max_bytes=limit)
@@ -52,6 +53,7 @@ async def test_a_run_ends_at_its_limit_with_no_tail_of_tiny_challenges(text, lim
     assert min(widths(result)) >= 16 and len(widths(result)) <= 4
 
 
+@pytest.mark.slow
 async def test_a_distant_server_works_on_two_challenges_at_once(text, monkeypatch):
     monkeypatch.setattr(pace, "FAR_SECONDS", 0.01)
 
@@ -71,7 +73,7 @@ async def test_a_distant_server_works_on_two_challenges_at_once(text, monkeypatc
 @pytest.mark.slow
 async def test_a_server_with_a_small_cache_gets_narrow_challenges_and_the_same_bits(text, tmp_path):
     name = str(tiny_gpt2(tmp_path / "model"))
-    model = load_model(name, CompareNeuron())
+    model = load_model(name, Compute())
     with model_service(model) as service:
         service.scheduler.limit = model.cache_bytes(1, 2_000)
         async with vendors(service) as [server]:
@@ -80,6 +82,7 @@ async def test_a_server_with_a_small_cache_gets_narrow_challenges_and_the_same_b
     assert max(widths(result)) <= 2_000 / 64 and result.pairs[0].gap == pytest.approx(0, abs=1e-3)
 
 
+@pytest.mark.slow
 async def test_a_server_that_proves_slow_gets_narrower_challenges(text, monkeypatch):
     class Slowed(Honest):
         def stream(self, contexts, stake):
@@ -100,6 +103,7 @@ async def test_a_server_that_proves_slow_gets_narrower_challenges(text, monkeypa
     assert result.entrants[0].status == "ok" and first == 128 and 12 <= min(later) <= max(later) < 64
 
 
+@pytest.mark.slow
 async def test_a_quota_ends_a_run_as_a_limit_does_and_fails_nobody(text):
     listed = frozenset([open_hotkey(Wallet()).address])
     options = {"admission": Admission(Policy(allow=listed)), "account": Account(listed=listed, quota=9_000)}

@@ -8,8 +8,7 @@ import pytest
 from neurons.compare import Result, Unsound, verify
 from neurons.compare.result import signed_text
 from neurons.compare.verification import check_result
-from neurons.config.common import Wallet
-from neurons.config.compare import CompareNeuron
+from neurons.config.common import Compute, Wallet
 from neurons.model.loading import load_model
 from neurons.node.wallet import open_hotkey
 from protocol.errors import InputError
@@ -117,6 +116,7 @@ async def test_a_bad_reply_is_a_named_failure_and_the_others_finish(quiz, alter,
 
 
 @pytest.mark.parametrize(("knows", "verdict"), [(10, "pass"), (2, "fail")])
+@pytest.mark.slow
 async def test_beside_text_a_gate_holds_accuracy_too(quiz, tmp_path, knows, verdict):
     async with vendors(Pupil(6, "base"), Pupil(knows, "candidate")) as servers:
         text = write_text(tmp_path / "text.txt")
@@ -133,7 +133,7 @@ async def test_a_server_and_an_entrant_have_the_accuracy_that_eval_has(tmp_path)
         write_records(tmp_path / "quiz.jsonl", map(json.loads, lines[:40])),
         str(tiny_gpt2(tmp_path / "m")),
     )
-    with model_service(load_model(name, CompareNeuron())) as service:
+    with model_service(load_model(name, Compute())) as service:
         async with vendors(service) as [server]:
             result = await contest([server, name], None, mcq=quiz)
     measured = report("eval", name, "--mcq", quiz)
@@ -150,3 +150,22 @@ async def test_a_quiz_that_lies_among_the_text_is_refused_before_its_answers_are
         with pytest.raises(InputError, match=r"quiz.jsonl is in the text too"):
             await contest([server], folder, mcq=write_sums(folder / "quiz.jsonl"))
     assert server.service.contexts == server.service.questions == []
+
+
+async def test_choices_that_speak_of_others_keep_their_meaning(tmp_path):
+    class First(Pupil):
+        def _shares(self, text, choices):
+            return [1, 0, 0, 0]
+
+    lasts = ["None of the above", "Both A and B", "Vitamins A and B"]
+    records = [
+        {"question": f"Which, {at}?", "choices": ["x", "y", "z", lasts[at % 3]], "answer": "D"}
+        for at in range(90)
+    ]
+    async with vendors(First()) as [server]:
+        await contest([server], None, mcq=write_records(tmp_path / "quiz.jsonl", records))
+    above, both, plain = (
+        {each.choices for each in server.service.questions if last in each.choices} for last in lasts
+    )
+    assert {choices[3] for choices in above} == {lasts[0]} and len(above) > 1
+    assert both == {("x", "y", "z", lasts[1])} and len({choices[3] for choices in plain}) > 1

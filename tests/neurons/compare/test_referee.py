@@ -52,6 +52,7 @@ class Breaking(Honest):
         return predictor
 
 
+@pytest.mark.slow
 async def test_three_servers_are_ordered_by_the_bits_that_they_really_paid(text, tmp_path):
     services = [Honest(0.5, "poor"), Honest(0.8, "fair"), Honest(1, "good")]
     async with vendors(*services) as servers:
@@ -83,6 +84,7 @@ async def test_three_servers_are_ordered_by_the_bits_that_they_really_paid(text,
     assert not any(context in saved for context in good.contexts)
 
 
+@pytest.mark.slow
 async def test_twins_are_level_and_a_later_comparison_sends_other_rows(text):
     async with vendors(Honest(), Honest()) as servers:
         first = await contest(servers, text, stream=SHORT_ROWS | {"rows": 128})
@@ -102,6 +104,7 @@ async def test_twins_are_level_and_a_later_comparison_sends_other_rows(text):
     assert len(set(spans)) == len(spans)
 
 
+@pytest.mark.slow
 async def test_domains_are_dealt_evenly_and_one_that_runs_out_keeps_its_figure(text, tmp_path):
     small = write_text(tmp_path / "small.txt", 70_000, 2_400)
     async with vendors(Honest(1, "good"), Honest(0.5, "poor")) as servers:
@@ -113,6 +116,7 @@ async def test_domains_are_dealt_evenly_and_one_that_runs_out_keeps_its_figure(t
     assert pair.gap == pytest.approx((pair.domains["large"].gap + pair.domains["small"].gap) / 2)
 
 
+@pytest.mark.slow
 async def test_a_server_that_dies_in_mid_stream_has_failed_and_the_others_finish(text):
     async def die():
         await asyncio.shield(servers[0].axon.stop())
@@ -128,6 +132,7 @@ async def test_a_server_that_dies_in_mid_stream_has_failed_and_the_others_finish
     check_result(result)
 
 
+@pytest.mark.slow
 async def test_a_server_that_falls_silent_fails_and_a_time_limit_cuts_a_challenge_short(text, monkeypatch):
     async with vendors(Breaking(1, asyncio.Event().wait), Honest()) as servers:
         limited = await contest(servers, text, max_seconds=0.5)
@@ -144,6 +149,7 @@ async def test_a_server_that_falls_silent_fails_and_a_time_limit_cuts_a_challeng
     assert silent.entrants[0].shown > 0
 
 
+@pytest.mark.slow
 async def test_a_busy_server_is_tried_again_and_one_alone_is_measured_to_the_margin(text):
     class Crowded(Admission):
         busy = False
@@ -161,6 +167,7 @@ async def test_a_busy_server_is_tried_again_and_one_alone_is_measured_to_the_mar
     assert result.entrants[0].bpb_ci < 0.5
 
 
+@pytest.mark.slow
 async def test_spent_text_is_known_under_another_name_and_is_sent_again_only_on_request(text, tmp_path):
     small = write_text(tmp_path / "small.txt", 70_000, 6_000)
     async with vendors(Honest(), Honest()) as servers:
@@ -174,6 +181,7 @@ async def test_spent_text_is_known_under_another_name_and_is_sent_again_only_on_
     assert any("Text was reused" in note for note in wording.caveats(late))
 
 
+@pytest.mark.slow
 async def test_two_comparisons_at_once_share_no_row(text):
     async with vendors(Honest(), Honest()) as servers:
         results = await asyncio.gather(
@@ -183,6 +191,7 @@ async def test_two_comparisons_at_once_share_no_row(text):
     assert min(len(first), len(second)) > 250 and not first & second
 
 
+@pytest.mark.slow
 async def test_a_cut_by_longest_match_is_recorded_and_loses_no_contest_that_it_could_have_lost(text):
     services = [Honest(1, "declared"), Honest(1, "undeclared"), Honest(0.05, "poor")]
     for service in services[1:]:
@@ -197,6 +206,7 @@ async def test_a_cut_by_longest_match_is_recorded_and_loses_no_contest_that_it_c
     check_result(result)
 
 
+@pytest.mark.slow
 async def test_the_built_in_text_gives_no_verdict_unless_it_is_asked_for():
     async with vendors(Honest()) as servers:
         with pytest.raises(InputError, match=r"built-in text, which is public.*--dataset\.reuse"):
@@ -239,6 +249,7 @@ def test_a_name_is_a_server_only_if_it_is_written_as_one_and_is_no_folder(tmp_pa
     assert entrants.is_server(f"{key}@[::1]:8091")
 
 
+@pytest.mark.slow
 async def test_a_mistake_is_named_before_any_text_is_sent(text, tmp_path):
     (tmp_path / "empty").mkdir()
     closed = Admission(Policy(allow=frozenset([Hotkey.generate().address])))

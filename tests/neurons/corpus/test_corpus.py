@@ -189,6 +189,7 @@ def test_a_copy_that_is_cut_short_is_made_again(tmp_path, home, keep):
     assert texts(path) == ["Some words"]
 
 
+@pytest.mark.slow
 def test_processes_that_index_at_once_agree_and_import_no_torch(tmp_path):
     path = write_text(tmp_path / "a.txt", ["Some words"] * 50_000)
     code = (

@@ -72,6 +72,7 @@ def random_work(dice, model):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 async def test_streams_and_generations_at_random_each_get_what_they_get_alone(served, seed, monkeypatch):
     monkeypatch.setattr(scheduler, "HEADROOM", 8)
     monkeypatch.setattr(scheduler, "WAIT_SECONDS", 0.01)

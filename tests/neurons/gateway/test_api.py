@@ -137,6 +137,7 @@ async def test_many_prompts_many_choices_and_many_requests_at_once(client, twins
     assert [reply.choices[0].text for reply in replies] == expected * 4
 
 
+@pytest.mark.slow
 async def test_a_seed_repeats_a_sample_and_its_choices_differ(client, twins):
     async def texts(**options):
         return [choice.text for choice in (await complete(client, temperature=1, n=2, **options)).choices]
@@ -180,6 +181,7 @@ async def test_the_requests_of_lm_evaluation_harness_give_the_log_likelihoods_of
         assert all(p == max(top.values()) for p, top in zip(own, tops, strict=True)) is greedy
 
 
+@pytest.mark.slow
 async def test_ids_from_the_best_servers_tokenizer_are_not_scored_by_another_model(http, network, tmp_path):
     other = Twins(tiny_opt(tmp_path / "opt"))
     with model_service(other.backend) as service:

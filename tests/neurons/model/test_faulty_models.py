@@ -38,6 +38,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_one_of_each_family_gives_what_a_plain_pass_gives_by_its_fastest_route(name):
     result = examine(name)
     assert (result.outcome, result.note) == (AGREES, FAMILIES[name])

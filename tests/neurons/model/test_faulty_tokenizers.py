@@ -92,6 +92,7 @@ async def test_a_space_that_takes_three_byte_tokens_is_scored_as_the_model_write
     assert found["bpb"] == pytest.approx(bits(["<s>", *hf.tokenize(context)]) / len(context), rel=FLOOR)
 
 
+@pytest.mark.slow
 def test_check_gives_such_a_model_the_figure_that_its_weights_give(tmp_path, capsys, monkeypatch):
     hf = fast([*BYTES, "a", "b"], byte_fallback=True)
     model, rows, cut = tiny_model(tmp_path / "model", "gpt2", hf), [], SandboxedSegmenter.cut

@@ -69,12 +69,14 @@ def test_ragged_rows_that_end_at_different_times_score_as_in_transformers(served
     served.assert_exact(contexts, spans, NATS)
 
 
+@pytest.mark.slow
 def test_a_stream_that_outgrows_its_cache_scores_as_in_transformers(served):
     spans = [UNSEEN_TEXT[:20], UNSEEN_TEXT[3_000:4_000], UNSEEN_TEXT[5_000:5_900]]
     assert 300 < len(served.tokenizer.encode(spans[1])) < 590
     served.assert_exact(["One", "Two rows", "And a third"], spans, NATS)
 
 
+@pytest.mark.slow
 def test_a_stream_of_the_most_rows_scores_as_in_transformers(served):
     contexts = [UNSEEN_TEXT[at * 9 : at * 9 + 4 + at % 7] for at in range(MAX_ROWS)]
     served.assert_exact(contexts, [" and so on"[: 1 + at % 10] for at in range(MAX_ROWS)], NATS)
@@ -183,6 +185,7 @@ def test_a_named_template_asks_for_the_next_turn_and_an_unknown_name_is_no_templ
     assert not unknown.has_chat_template
 
 
+@pytest.mark.slow
 def test_added_tokens_are_llama_cpps_in_a_span_and_in_a_prompt_of_any_length(folder, tmp_path, logged):
     control, own = gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED
     # DeepSeek's, GPT-NeoX's, and one that llama.cpp makes a control token whatever the file says.

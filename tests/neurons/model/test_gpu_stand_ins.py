@@ -112,6 +112,7 @@ def test_an_adapter_is_merged_in_float32_and_what_rounding_then_costs_is_recorde
         load_model(str(served.name), Compute(precision="float32"))
 
 
+@pytest.mark.slow
 def test_a_model_is_spread_over_gpus_or_wholly_halved_only_if_it_must_be(gpus, llama, monkeypatch, logged):
     (folder, size), maps, read = llama, [], Checkpoint.read
     monkeypatch.setattr(

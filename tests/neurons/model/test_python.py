@@ -92,6 +92,7 @@ class Short(Uniform):
     np.testing.assert_allclose(found, math.log(256), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_predictor_with_a_tokenizer_json_and_torch_scores_as_its_model_does(write, tmp_path):
     folder = tiny.tiny_gpt2(tmp_path / "model")
     source = f"""

@@ -154,8 +154,13 @@ def test_autocast_changes_what_a_command_measures(folder, tmp_path, capsys, comm
         result = json.loads(capsys.readouterr().out)
         return result.get("entrants", [result])[0]["bpb"]
 
-    exact = bpb()
-    assert exact == bpb() != bpb("--neuron.autocast") == pytest.approx(exact, abs=0.01)
+    exact = bpb("--neuron.precision=float32")
+    assert (
+        exact
+        == bpb("--neuron.precision=float32")
+        != bpb("--neuron.autocast")
+        == pytest.approx(exact, abs=0.01)
+    )
     with pytest.raises(InputError, match="autocast asks for half precision"):
         bpb("--neuron.autocast", "--neuron.precision=float32")
 

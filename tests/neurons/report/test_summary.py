@@ -43,6 +43,7 @@ async def test_a_published_figure_prints_as_the_reports_does(network):
         assert [f"{getattr(peer, name):.3f}" for name in names.values()] == [f"{x:.3f}" for x in own.values()]
 
 
+@pytest.mark.slow
 async def test_a_summary_of_too_many_peers_fits_and_keeps_the_champion_and_the_failing(network):
     await network.serve(Honest())
     report, dice = await network.validator().step(), random.Random(0)

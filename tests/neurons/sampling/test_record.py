@@ -50,6 +50,7 @@ def send(sender, path, split, context, span, folder):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_validators_comparisons_and_checks_send_under_a_hundredth_twice(seed, home, tmp_path):
     dice, senders = random.Random(seed), ["compare", "check", "one validator", "another"]
     text, rows = corpus(dice, 120_000), []
@@ -78,6 +79,7 @@ def test_validators_comparisons_and_checks_send_under_a_hundredth_twice(seed, ho
     assert (home / "sent.sqlite").stat().st_size < seen.sum()
 
 
+@pytest.mark.slow
 def test_text_that_goes_round_again_leaves_the_record_as_it_was(home, tmp_path):
     (path := tmp_path / "text.txt").write_text(corpus(random.Random(0), 20_000))
     counts = {}

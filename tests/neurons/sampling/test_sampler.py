@@ -87,6 +87,7 @@ def test_an_epoch_sends_most_of_the_text_and_none_of_it_twice(start, folder):
     assert len(counts) > 0.8 * 12 * 300
 
 
+@pytest.mark.slow
 def test_prose_lasts_forty_steps_of_five_peers_in_rows_from_all_over_it(start):
     path = shared("data/prose.txt")
     text, batches = path.read_text(), drain(start(path), replace(SPANS, span_rows=80))

@@ -42,6 +42,7 @@ def test_the_standard_vocabulary_gets_the_models_own_likeliest_tokens():
 
 
 @pytest.mark.parametrize("name", ["opt", "sentencepiece", PYTHIA, SMOLLM2])
+@pytest.mark.slow
 def test_next_phrases_are_the_bytes_of_the_models_own_tokens(name):
     served = pair(name)
     ids = served.tokenizer.bos + served.tokenizer.hf.encode(FRANCE, add_special_tokens=False)
@@ -154,6 +155,7 @@ def test_a_tokenizer_that_marks_word_ends_gives_the_space_to_the_next_word():
     assert found[b"."] == pytest.approx(expected[[ids["."], ids[".</w>"]]].sum(), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_spare_row_of_the_output_layer_is_never_listed(tmp_path):
     def favour_a_spare_row(weights):
         weights["model.decoder.final_layer_norm.bias"][0] = 10

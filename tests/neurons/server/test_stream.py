@@ -39,6 +39,7 @@ def test_a_span_longer_than_the_room_set_aside_stays_exact(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_stream_that_outgrows_the_window_goes_on_from_its_newest_tokens(tmp_path):
     served = Pair(byte_model(tmp_path, max_position_embeddings=32))
     context, span = "The keeper rowed out", " on Thursday and was home before the storm."

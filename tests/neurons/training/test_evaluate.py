@@ -60,6 +60,7 @@ def test_real_questions_are_scored_as_transformers_scores_them(tmp_path):
     assert result["accuracy"] == correct / len(sample)
 
 
+@pytest.mark.slow
 def test_training_on_questions_raises_accuracy_which_is_shown_by_subject(model, tmp_path):
     rows = [("[red]x", 0), ("[red]x", 0), ("[red]x", 1), ("y", 1)]
     questions = [

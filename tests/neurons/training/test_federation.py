@@ -92,6 +92,7 @@ def test_a_checkpoint_that_only_some_wrote_is_passed_over_and_a_lost_one_is_name
     assert (read_weights(tmp_path / "out1"), read_log(tmp_path / "out0")) == expected
 
 
+@pytest.mark.slow
 def test_participants_that_disagree_are_told_in_what(model, broken_model, texts, tmp_path):
     lines = [train_line(name, texts, tmp_path / "out") for name in (model, broken_model)]
     assert all("differ in MODEL" in said for said in federate(tmp_path, lines, code=2))

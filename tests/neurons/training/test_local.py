@@ -28,6 +28,7 @@ def loss(served):
     return float(served.token_losses([[]], [served.tokenizer.encode("cat dog hen fox owl eel")])[0].mean())
 
 
+@pytest.mark.slow
 def test_a_better_copy_is_swapped_in_and_what_was_served_never_changes(model, text, tmp_path):
     job, served = start(model, text, tmp_path / "state", steps=9)
     when_swapped = {}
@@ -67,6 +68,7 @@ def test_a_copy_that_is_worse_on_held_out_text_is_never_served_or_kept(model, te
     assert not (tmp_path / "state").exists()
 
 
+@pytest.mark.slow
 def test_the_gain_survives_a_restart_but_not_text_on_which_it_is_a_loss(model, text, tmp_path):
     job, served = start(model, text, tmp_path / "state", steps=9)
     list(job)

@@ -21,6 +21,7 @@ from tests.learners import (
 from tests.support import shared
 
 
+@pytest.mark.slow
 def test_the_loss_curve_is_the_same_across_token_encodings(model, tmp_path):
     names = ["text", "tokens_uint16", "tokens_uint32", "tokens_int32", "tokens_int64", "tokens_bytes"]
     for name in names:
@@ -95,6 +96,7 @@ def refusal(*args, **settings):
     return err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_different_run_never_resumes_or_replaces_an_earlier_one(model, text, tmp_path):
     out = tmp_path / "out"
     train(model, text, out)

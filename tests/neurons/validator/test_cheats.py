@@ -165,6 +165,7 @@ async def test_a_padded_message_ends_the_challenge_at_once(monkeypatch):
     np.testing.assert_allclose(outcome.stream.unanswered, outcome.stream.reference)
 
 
+@pytest.mark.slow
 async def test_five_identities_of_one_model_each_compute_and_share_one_title(network):
     best = await network.serve(Honest())
     copies = [await network.serve(Honest(0.6)) for _ in range(5)]

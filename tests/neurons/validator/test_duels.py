@@ -237,6 +237,7 @@ def test_under_a_charter_the_built_in_text_is_refused_unless_it_is_a_trial():
     CoreValidator.parse(["--network.charter=charter.json", "--dataset.reuse"]).check()
 
 
+@pytest.mark.slow
 async def test_a_busy_server_is_asked_again_unless_it_has_seen_the_rows(network, monkeypatch):
     class Dodger(Honest):
         def predict(self, histories):
@@ -258,6 +259,7 @@ async def test_a_busy_server_is_asked_again_unless_it_has_seen_the_rows(network,
     assert peers[dodger.key]["bpb"] > peers[honest.key]["bpb"]
 
 
+@pytest.mark.slow
 async def test_a_busy_challenger_loses_its_seat_before_it_sees_the_rows_and_its_duel_after(
     network, monkeypatch
 ):

@@ -84,6 +84,7 @@ async def test_the_better_of_two_peers_ranks_first(network, rule):
 
 
 @either_rule
+@pytest.mark.slow
 async def test_silence_invents_no_weights(network, rule):
     for _ in range(2):
         await network.serve(Altered(Honest(), delay=60))
@@ -118,6 +119,7 @@ async def test_a_peer_that_stops_answering_loses_its_weight(network, rule):
 
 
 @either_rule
+@pytest.mark.slow
 async def test_sampling_two_of_six_finds_the_good_peer_that_answers_last(network, rule):
     for skill in (0.01, 0.02, 0.03, 0.04, 0.05):
         await network.serve(Honest(skill))
@@ -170,6 +172,7 @@ async def test_reading_ahead_in_textcausallm_is_shown_and_not_paid(network):
     assert peers[cheat.key]["weight"] == pytest.approx(peers[honest.key]["weight"])
 
 
+@pytest.mark.slow
 async def test_sharpening_earns_less_under_the_next_rule(network):
     honest, cheat = await network.serve(Honest()), await network.serve(sharpened(Honest()))
     peers = await network.validator(*NEXT).steps(30)

@@ -10,6 +10,7 @@ from tests.peers import Honest
 from tests.support import Process, run
 
 
+@pytest.mark.slow
 async def test_the_command_waits_for_a_validator_then_serves_it_to_this_machines_names_alone(
     network, tmp_path
 ):

@@ -110,6 +110,7 @@ async def test_the_text_goes_on_when_a_peer_dies_in_the_middle(peers):
         assert len(third.service.inner.queries) == (2 if peers == 2 else 0)
 
 
+@pytest.mark.slow
 async def test_peers_that_send_nothing_usable_are_passed_over_and_the_last_failure_is_an_error(network):
     services = [
         says({" x": np.nan}),
@@ -150,6 +151,7 @@ async def test_a_peers_text_cannot_command_the_terminal(network):
     assert (await query("x")).stdout == "\\x1b[2J\n[bold]é\n"
 
 
+@pytest.mark.slow
 async def test_the_command_says_what_to_do_with_no_server_and_with_no_stake(network):
     result = await query("x")
     assert (result.returncode, result.stdout) == (2, "") and "core_server gpt2" in result.stderr

@@ -88,6 +88,7 @@ def test_a_neuron_rejoins_through_a_peer_it_met_and_stops_its_own_children(tmp_p
         pass
 
 
+@pytest.mark.slow
 async def test_a_clock_that_is_far_off_is_named_with_its_offset(monkeypatch):
     monkeypatch.setattr("hivemind.dht.protocol.get_dht_time", lambda: time.time() + 600)
     node = await DhtNode.start(RecordStore(None))

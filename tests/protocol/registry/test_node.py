@@ -48,6 +48,7 @@ def held(node):
 
 
 @pytest.mark.parametrize("chartered", [True, False])
+@pytest.mark.slow
 async def test_no_store_by_a_hostile_peer_erases_or_hides_a_good_record(start, chartered):
     network, key = Network(work_bits=6), Hotkey.generate()
     victim = await start(network.charter if chartered else None)
@@ -112,6 +113,7 @@ async def test_a_peer_cannot_take_anothers_place_or_stop_a_reader_with_a_malform
     assert held(reader) == {data}
 
 
+@pytest.mark.slow
 async def test_a_record_is_read_even_if_every_replica_of_its_key_hides_it(start, monkeypatch):
     network = Network()
     data, author = network.server(Hotkey.generate()), await start(network.charter)
@@ -124,6 +126,7 @@ async def test_a_record_is_read_even_if_every_replica_of_its_key_hides_it(start,
     assert held(reader) == {data}
 
 
+@pytest.mark.slow
 async def test_2560_neurons_and_their_weights_are_read_though_no_one_reply_could_hold_them(start):
     network, keys = Network(stakes=[1] * 8), [Hotkey.generate() for _ in range(2560)]
     published = {network.server(key, certificate=bytes(700)) for key in keys}
@@ -159,6 +162,7 @@ async def test_records_outlive_the_bootstrap_peer_their_author_and_half_the_peer
     assert held(reader) == set(published)
 
 
+@pytest.mark.slow
 async def test_a_reader_gives_a_replica_what_it_lacks(start):
     network = Network()
     data = network.server(Hotkey.generate())
@@ -169,6 +173,7 @@ async def test_a_reader_gives_a_replica_what_it_lacks(start):
     assert held(empty) == {data}
 
 
+@pytest.mark.slow
 async def test_a_request_for_one_key_many_times_over_is_refused(start):
     network = Network()
     victim = await start(network.charter)

@@ -36,6 +36,7 @@ def test_uids_count_from_zero_and_survive_a_restart(path):
         assert registry.snapshot().uids == {key.address: uid for uid, key in enumerate(keys)}
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_all_register(path):
     script = (
         "import pathlib, sys; from tests.records import *; from protocol.registry.sqlite import *\n"

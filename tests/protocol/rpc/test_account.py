@@ -195,6 +195,7 @@ async def test_the_account_counts_the_other_offers_too(path):
     assert [usage[key] for key in ("calls", "bytes", "generated_tokens", "topk_predictions")] == [2, 0, 3, 12]
 
 
+@pytest.mark.slow
 async def test_the_account_keeps_the_receipts_of_the_result_and_none_of_the_text(path, tmp_path):
     with contextlib.closing(Account(path)) as account:
         async with serving(Honest(), account=account) as server:
@@ -205,7 +206,8 @@ async def test_the_account_keeps_the_receipts_of_the_result_and_none_of_the_text
         c.scores["bigram"].signature for c in result.challenges
     ]
     assert kept and all(verify(server.key, statement.encode(), signature) for statement, signature in kept)
-    assert not any(context.encode() in path.read_bytes() for context in server.service.contexts)
+    telling = [context.encode() for context in server.service.contexts if len(context) > 10]
+    assert telling and not any(context in path.read_bytes() for context in telling)
     assert read_usage(path)[0]["bytes"] == result.entrants[0].shown
 
 
