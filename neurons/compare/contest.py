@@ -154,7 +154,7 @@ def _open_text(
         if rows < least:
             chats = any(supply.corpus.conversations for supply in supplies.values()) and not dataset.as_text
             advice = (
-                "A conversation gives one row, if it has an assistant's turn."
+                "A conversation gives one row, if it has an answer that no other has."
                 if chats
                 else "Give more text, or a smaller --stream.span_bytes."
             )

@@ -99,6 +99,13 @@ def findings(result: Comparison, details: Sequence[Detail] = ()) -> Iterator[str
             yield f"Best in each {'subject' if overall.is_quiz else 'domain'}: {'; '.join(bests)}."
         if unsettled := [each for each in standings.open if each.measure.is_quiz == overall.is_quiz]:
             yield from _to_settle(result, unsettled)
+    pools = result.terms.pools.values()
+    copies, rows = sum(pool.near_copies for pool in pools), sum(sum(pool.rows) for pool in pools)
+    if copies > 0.1 * rows:
+        yield (
+            f"{copies:,} of the text's {rows:,} rows are near-copies of others, so this is less sure than it "
+            "says. More varied text would mend that."
+        )
     yield from _standouts(result, details)
     if failed := [each for each in result.entrants if each.failure is not None]:
         causes = [f"{each.name} ({each.failure})" for each in failed]
@@ -167,12 +174,6 @@ def caveats(result: Comparison) -> Iterator[str]:
         yield "Text was reused, so a server may have been sent these rows before."
     if result.assumes_no_collusion:
         yield "The servers saw the same rows, so the result assumes that no two of them collude."
-    copies, rows = sum(pool.near_copies for pool in pools), sum(sum(pool.rows) for pool in pools)
-    if copies > 0.1 * rows:
-        yield (
-            f"{copies:,} of the text's {rows:,} rows are near-copies of others, "
-            "so it holds fewer independent cases than the intervals assume."
-        )
     if skipped := sum(pool.unanswered for pool in pools):
         yield f"Skipped, with no assistant's turn: {many(skipped, 'conversation')}."
     if "answer" in result.scored:

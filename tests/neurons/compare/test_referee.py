@@ -299,4 +299,4 @@ async def test_one_document_many_times_counts_once_and_near_copies_are_said(tmp_
     with pytest.raises(InputError, match=r"too little text: \d rows.* Repeated text counts once"):
         await contest([f"{tmp_path}/model.py:Uniform"], same)
     result = await contest([f"{tmp_path}/model.py:Uniform"], near, stream={"span_bytes": 512})
-    assert any("are near-copies of others" in note for note in wording.caveats(result))
+    assert "are near-copies of others" in str(result)
