@@ -61,7 +61,7 @@ class PeerProcess:
         self._settings = settings
         self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._lock, self._closing = threading.Lock(), threading.Event()
-        self._joined = False
+        self._joined, self._up = False, threading.Event()
         self._child = self._spawn()
         self._watcher = threading.Thread(target=self._watch, name="dht", daemon=True)
         self._watcher.start()
@@ -80,6 +80,8 @@ class PeerProcess:
             raise RegistryError("no DHT peer answered, so nothing was published.")
 
     def close(self, patience: float = STOP_SECONDS) -> None:
+        if self._joined and not self._settings.visitor:
+            self._up.wait(patience)  # one that has just died passes the last records on when it joins again
         with self._lock:
             self._closing.set()
             assert self._child.stdin
@@ -116,6 +118,7 @@ class PeerProcess:
     def _watch(self) -> None:
         while True:
             reason = self._relay()
+            self._up.clear()
             self._kill_group()  # the daemon, if the peer was killed
             self._child.wait()
             if not self._joined or self._settings.visitor:
@@ -153,7 +156,9 @@ class PeerProcess:
                     logger.log(event.upper(), value)
                 elif not self._joined or self._settings.visitor:  # someone waits for it
                     self._events.put((event, value))
-                self._joined |= event == "joined"
+                if event == "joined":
+                    self._joined = True
+                    self._up.set()
                 last = value if event in ("bad input", "failed") else last
         return last
 

@@ -306,7 +306,9 @@ async def test_resources_level_off_while_ports_and_keys_rotate(network, monkeypa
                 member.withdraw(server.hotkey)
         if turn in (100, 200):
             gc.collect()
-            sizes = len(validator.board.peers), threading.active_count(), process.num_fds()
+            # Python keeps a stand-in for each of gRPC's own threads that it has ever met.
+            own = sum(not each.name.startswith("Dummy") for each in threading.enumerate())
+            sizes = len(validator.board.peers), own, process.num_fds()
             usage[turn] = np.array([*sizes, process.num_threads(), process.memory_info().rss >> 20])
     assert validator.board.step == 1_000
     assert (usage[200] - usage[100] <= [0, 2, 4, 6, 10]).all(), usage
