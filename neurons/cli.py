@@ -1,15 +1,16 @@
-"""The three console commands. Each command's module is imported only when it is asked for."""
+"""The three console commands. A module is imported only when it is asked for, and once Ctrl-C is handled."""
 
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from protocol.errors import InputError
-from utils import log
-from utils.lifecycle import exit_code
-from utils.settings import Command, leaves, suggestion
+from utils.signals import stoppable
+
+if TYPE_CHECKING:
+    from utils.settings import Command
 
 # What is typed, and its class in neurons.commands.
 COMMANDS = {
@@ -48,7 +49,7 @@ SERVING = {
 }
 
 
-def command_class(name: str) -> type[Command]:
+def command_class(name: str) -> "type[Command]":
     found: type[Command] = pkgutil.resolve_name(f"neurons.commands.{COMMANDS[name]}")
     return found
 
@@ -56,13 +57,22 @@ def command_class(name: str) -> type[Command]:
 def main(words: Sequence[str]) -> int:
     """Run a whole command line, program name included."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # a stranger's failed handshake is not news
-    for length in (1, 2, 3):
-        if (name := " ".join(words[:length])) in COMMANDS:
-            return exit_code(name, lambda: _run(name, words[length:]), serves=name in SERVING)  # noqa: B023
-    return exit_code("logitnet", lambda: _choose(words))
+    name = next((name for name in COMMANDS if list(words[: len(name.split())]) == name.split()), "")
+
+    def work() -> int:
+        from utils.lifecycle import exit_code
+
+        if name:
+            return exit_code(name, lambda: _run(name, words[len(name.split()) :]))
+        return exit_code("logitnet", lambda: _choose(words))
+
+    return stoppable(name or "logitnet", work, serves=name in SERVING)
 
 
 def _run(name: str, argv: Sequence[str]) -> int | None:
+    from utils import log
+    from utils.settings import leaves
+
     others = (key for other in COMMANDS for key, _ in leaves(command_class(other)))
     command = command_class(name).parse(argv, name, others)
     logging = getattr(command, "logging", None)
@@ -72,6 +82,10 @@ def _run(name: str, argv: Sequence[str]) -> int | None:
 
 def _choose(words: Sequence[str]) -> int:
     """Answer a line that names no whole command."""
+    from importlib.metadata import version
+
+    from utils.settings import suggestion
+
     if words[-1] == "--version":
         print(f"logitnet {version('logitnet')}")
         return 0

@@ -13,8 +13,8 @@ from typing import Any
 
 from loguru import logger
 
-from utils.lifecycle import PARENT_VARIABLE
 from utils.log import many
+from utils.signals import PARENT_VARIABLE, STOP_SIGNALS
 
 READY = b"Server ready"
 ERROR = re.compile(rb'\S+ ERROR |\{.*"level": "ERROR"')  # the start of a line of either kind of log
@@ -109,7 +109,7 @@ def run_localnet(
             logger.error(f"The validator {_ending(code)}")
         return code if code >= 0 else 1
     finally:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         _stop([validator] if validator else [])  # first, so that its last weights find the servers there
         _stop([server.process for server in servers])

@@ -1,7 +1,6 @@
 """`logitnet train`: drive the loop, log it, checkpoint it, and write the model."""
 
 import math
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from neurons.training.output import Output, agree, claim, digest, find_checkpoin
 from utils.jobs import finish
 from utils.progress import ProgressBar
 from utils.shuffle import seed_or_secret
+from utils.signals import on_stop
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ def _stop_requests(alone: bool) -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM waits for a checkpoint, which only a lone run can write at any time."""
     stop = threading.Event()
 
-    def ask(*_: object) -> None:
+    def ask() -> None:
         if not alone:
             raise TrainingError(
                 "told to stop, by you or because another participant has stopped. "
@@ -190,9 +190,5 @@ def _stop_requests(alone: bool) -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    before = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with on_stop(ask):
         yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

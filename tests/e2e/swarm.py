@@ -10,7 +10,7 @@ import psutil
 from protocol.network.metagraph import build_metagraph
 from protocol.registry.sqlite import SqliteRegistry
 from tests.support import Process, wait_for
-from utils.lifecycle import PARENT_VARIABLE
+from utils.signals import PARENT_VARIABLE
 
 
 class Swarm(contextlib.ExitStack):
