@@ -1,7 +1,7 @@
 """The back end for transformers models."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from neurons.model.devices import free_bytes, is_out_of_memory
 from neurons.model.tokenizer import Tokenizer
 from neurons.model.transformers.decoder import CachedDecoder
 from neurons.model.transformers.fused.architectures import join_projections
-from neurons.model.transformers.fused.decoder import FusedRunner
+from neurons.model.transformers.fused.decoder import SHORT_ROW, FusedRunner
 from neurons.model.transformers.joined import JoinedDecoder, can_join, step_joined
 from neurons.model.transformers.probe import probe_ids
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
@@ -126,23 +126,36 @@ class TransformersBackend(Backend):
                 use(part, runner.logits(some))
 
         groups = [[windows[at] for at in group] for group in runner.groups([len(w.ids) for w in windows])]
+        cache = self._fused and self._fused.new_cache()
         for done, group in enumerate(groups):
-            keeps, ends = np.array([[w.keep] for w in group]), np.array([[w.end] for w in group])
-            back = int(keeps.max())
-            for states in runner.forward_in_chunks(PaddedBatch.of([w.ids for w in group], self.device), back):
-                distance = back - np.arange(states.shape[1])  # from the end of the row
-                back -= states.shape[1]
-                wanted = distance <= keeps
-                if wanted.any():
-                    held.append(((ends - distance)[wanted], states[torch.from_numpy(wanted)]))
+            if self._fused and cache and len(group[0].ids) <= SHORT_ROW:
+                slices = self._fused.wanted_states(cache, group)
+            else:
+                slices = _wanted_states(runner, group)
+            left = sum(window.keep for window in group)
+            for places, states in slices:
+                if len(places):
+                    held.append((places, states))
+                left -= len(places)
                 yield
                 # The output layer is too large to read for a few rows at a time, so they wait for more.
                 if sum(len(places) for places, _ in held) > runner.slice_tokens // 2:
                     flush()
-                    windows[:] = [window for later in groups[done + (back == 0) :] for window in later]
+                    windows[:] = [window for later in groups[done + (left == 0) :] for window in later]
                     yield
         if held:
             flush()
+
+
+def _wanted_states(runner: ModelRunner, windows: list[Window]) -> Iterator[tuple[Places, Tensor]]:
+    """A slice at a time, the places of the predictions that the windows want, and their states."""
+    keeps, ends = np.array([[w.keep] for w in windows]), np.array([[w.end] for w in windows])
+    back = int(keeps.max())
+    for states in runner.forward_in_chunks(PaddedBatch.of([w.ids for w in windows], runner.device), back):
+        distance = back - np.arange(states.shape[1])  # from the end of the row
+        back -= states.shape[1]
+        wanted = distance <= keeps
+        yield (ends - distance)[wanted], states[torch.from_numpy(wanted)]
 
 
 def _after(runner: ModelRunner, context: list[int], targets: Sequence[list[int]]) -> Job[list[np.ndarray]]:

@@ -1,17 +1,23 @@
 """Ways to multiply by a linear layer's weights. Each takes float32 and gives float32."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from neurons.model.jit import int16
+
 Multiply = Callable[[Tensor], Tensor]
 PANEL = 4 << 20  # weights that fit a CPU's cache
 _TYPICAL_ROWS = 16  # a hint for oneDNN's layout; any number of rows works
+
+
+def _side_by_side(panels: Sequence[Multiply], x: Tensor) -> Tensor:
+    return torch.cat([panel(x) for panel in panels], -1)
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Kernel:
     arithmetic: torch.dtype = torch.float32
     panel: int | None = None  # the most weights to give it at once
     packs: bool = False  # into memory of its own; any other uses weights of its dtype where they lie
+    join: Callable[[Sequence[Any], Tensor], Tensor] = _side_by_side  # multiplies by several prepared panels
 
     @property
     def rounds(self) -> bool:
@@ -29,6 +36,8 @@ class Kernel:
 
     def imitate(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """What it would give, with nothing prepared or kept."""
+        if not self.arithmetic.is_floating_point:
+            return self.prepare(weight, bias)(x)
         return _cast(self.arithmetic)(weight.to(self.weights), bias)(x)
 
 
@@ -73,13 +82,14 @@ PLAIN = Kernel("float32", _cast(torch.float32))
 PACKED = Kernel("packed float32", _onednn(torch.float32), packs=True)
 # FBGEMM reads all its weights again for every six rows, so they must fit the CPU's cache.
 HALF_WEIGHTS = Kernel("float16 weights", _fbgemm, torch.float16, panel=PANEL, packs=True)
+INT16 = Kernel("int16", int16.Int16Linear, torch.int16, torch.int16, PANEL, packs=True, join=int16.multiply)
 PACKED_BFLOAT16 = Kernel(
     "packed bfloat16", _onednn(torch.bfloat16), torch.bfloat16, torch.bfloat16, packs=True
 )
 BFLOAT16 = Kernel("bfloat16", _cast(torch.bfloat16), torch.bfloat16, torch.bfloat16)
 FLOAT16 = Kernel("float16", _cast(torch.float16), torch.float16, torch.float16)
 KERNELS = {
-    kernel.name: kernel for kernel in (PLAIN, PACKED, HALF_WEIGHTS, PACKED_BFLOAT16, BFLOAT16, FLOAT16)
+    kernel.name: kernel for kernel in (PLAIN, PACKED, HALF_WEIGHTS, INT16, PACKED_BFLOAT16, BFLOAT16, FLOAT16)
 }
 
 
@@ -89,16 +99,17 @@ def candidates(device: torch.device, precision: str) -> list[Kernel]:
         exact = [PLAIN, PACKED] if _works(PACKED, device) else [PLAIN]
         bfloat16 = [PACKED_BFLOAT16] if _works(PACKED_BFLOAT16, device) else []
         float16 = [HALF_WEIGHTS] if _works(HALF_WEIGHTS, device) else []
+        integers = [INT16] if _works(INT16, device) else []
     else:
-        exact, float16 = [PLAIN], [FLOAT16]
+        exact, float16, integers = [PLAIN], [FLOAT16], []
         bfloat16 = [BFLOAT16] if _works(BFLOAT16, device) else []
     # A CPU emulates what it lacks, many times slower; that is only for one who asks for it by name.
     return {
         "float32": exact,
         "bfloat16": bfloat16 or [BFLOAT16],
         "float16": float16 or [FLOAT16],
-        "half": float16 + bfloat16 or [FLOAT16],
-        "auto": exact + float16 + bfloat16,
+        "half": float16 + integers + bfloat16 or [FLOAT16],
+        "auto": exact + float16 + integers + bfloat16,
     }[precision]
 
 
@@ -106,7 +117,7 @@ def _works(kernel: Kernel, device: torch.device) -> bool:
     """These operators differ between builds and CPUs, and some are private to torch, so each is tried."""
     weight = torch.eye(32, device=device)
     try:
-        return torch.equal(kernel.prepare(weight, weight[0])(weight), weight + weight[0])
+        return torch.allclose(kernel.prepare(weight, weight[0])(weight), weight + weight[0])
     except (AttributeError, RuntimeError):
         return False
 

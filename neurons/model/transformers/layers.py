@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Layer:
             panels.append(kernel.prepare(*panel))
             if len(panels) % 2 == 0:  # only a large layer has several
                 trim_heap()
-        return panels[0] if len(panels) == 1 else lambda x: torch.cat([panel(x) for panel in panels], -1)
+        return panels[0] if len(panels) == 1 else partial(kernel.join, panels)
 
     def imitate(self, kernel: Kernel) -> Multiply:
         """A slow stand-in for `prepare`, which holds no second copy of the weights."""

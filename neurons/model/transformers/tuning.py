@@ -13,6 +13,7 @@ import transformers
 from loguru import logger
 
 from neurons.model.backend import LOSS_BUDGET
+from neurons.model.jit.compiler import can_compile
 from neurons.model.transformers.fused.decoder import CACHE_DTYPES, FusedRunner
 from neurons.model.transformers.kernels import HALF_WEIGHTS, KERNELS, PLAIN, Kernel, candidates
 from neurons.model.transformers.layers import (
@@ -79,7 +80,7 @@ def choose(runner: ModelRunner, layers: list[Layer], precision: str, probe_ids: 
         offered = candidates(runner.device, precision)
         if precision == "auto":  # bfloat16's noise alone moves a short text's loss by 0.001 nats a token
             offered = [kernel for kernel in offered if kernel.arithmetic != torch.bfloat16]
-            offered = [kernel for kernel in offered if small or kernel.weights == torch.float16] or offered
+            offered = [kernel for kernel in offered if small or kernel.rounds] or offered
         ranked = _fastest_first(layers, offered)
         if precision in ("bfloat16", "float16"):
             kernels = {layer.role: ranked[0] for layer in layers}
@@ -159,13 +160,13 @@ def _fit_budget(
 
 
 FORMAT = Format([lambda saved: saved.update(cache=None), lambda saved: saved.pop("rough", None)])
-METHOD = 2  # raise it when there is a new speed-up to measure
+METHOD = 3  # raise it when there is a new speed-up to measure
 
 
 def tuning_file(runner: ModelRunner, precision: str) -> Path:
     """Named by a hash of the model, a sample of its weights, the hardware, the libraries and the method."""
     device = runner.device
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu()
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else (_cpu(), can_compile())
     facts = [METHOD, precision, device.type, hardware, torch.__version__, transformers.__version__]
     digest = hashlib.sha256(repr(facts).encode())
     for name, weight in runner_weights(runner).items():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -154,11 +155,20 @@ async def test_only_a_stream_that_would_not_fit_an_idle_server_is_refused(tmp_pa
 
 async def test_reading_full_rows_again_pauses_so_that_other_callers_get_their_turn(tmp_path):
     with model_service(Pair(byte_model(tmp_path)).model) as service:
-        stream, turns = service.stream(["a" * 256] * 16, 0), 0
+        stream, has_read = service.stream(["a" * 256] * 16, 0), threading.Event()
+
+        def bystander():
+            turns = 0
+            while not has_read.is_set():
+                turns += stream.sequences[0].logits is None
+                yield
+            return turns
+
         await stream.start()
-        reading = asyncio.create_task(stream.advance(np.full(16, 70), np.ones(16, bool)))
-        while not reading.done():
-            turns += await service.scheduler.worker.run(once(lambda: stream.sequences[0].logits is None), 0)
+        counted = service.scheduler.worker.submit(bystander(), 0)
+        await stream.advance(np.full(16, 70), np.ones(16, bool))
+        has_read.set()
+        turns = await asyncio.wrap_future(counted)
     assert turns >= 4
 
 

@@ -1,6 +1,8 @@
 """The fused step and its paged cache, against one plain pass of transformers."""
 
 import gc
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,12 +13,13 @@ from tokenizers.pre_tokenizers import ByteLevel
 from neurons.config.common import Compute
 from neurons.model.backend import Step
 from neurons.model.loading import load_model
-from neurons.model.transformers import half_weights, kernels, loading, tuning
-from neurons.model.transformers.fused import architectures, cache
-from neurons.model.transformers.fused.decoder import SHORT_ROW
+from neurons.model.transformers import backend, half_weights, kernels, loading, tuning
+from neurons.model.transformers.fused import architectures, cache, decoder
 from protocol.errors import InputError
+from tests.support import ROOT
 from utils.jobs import finish
 
+SHORT_ROW = 96
 YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0, "original_max_position_embeddings": 128}
 FUSED = {
     "llama": ("llama", {}),
@@ -84,12 +87,26 @@ def worst_error(model, plain, callers, seed=0):
 @pytest.mark.parametrize("name", FUSED)
 def test_streams_that_step_together_predict_as_a_plain_pass_does(tmp_path, name, monkeypatch):
     monkeypatch.setattr(cache, "FIRST_PAGES", 2)  # so that the cache grows under open rows
+    monkeypatch.setattr(decoder, "SHORT_ROW", SHORT_ROW)
     plain = saved(tmp_path, FUSED[name][0], **FUSED[name][1])
     model = served(tmp_path)
     assert model.shares_steps and model.tuning.cache == "float32"
     model.runner.slice_tokens = 50  # so that a context is cut between slices
     callers = [[1, 31, 32], [33], [70, SHORT_ROW + 1, 5, 150, SHORT_ROW], [SHORT_ROW + 9]]
     assert worst_error(model, plain, callers) < 1e-4
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_whole_rows_are_predicted_as_by_a_plain_pass_whichever_step_reads_them(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(backend, "SHORT_ROW", SHORT_ROW)
+    plain, model = saved(tmp_path, FUSED[name][0], **FUSED[name][1]), served(tmp_path)
+    model.runner.slice_tokens = 70
+    random, keeps = np.random.default_rng(0), [1, 32, 5, 1, 96, 20, 150, 2]
+    rows = [random.integers(1, 257, length).tolist() for length in (1, 32, 33, 64, 96, 97, 150, 3)]
+    logits = [plain(torch.tensor([row])).logits[0, -keep:] for row, keep in zip(rows, keeps, strict=True)]
+    found = np.full((sum(keeps), 257), np.nan)
+    finish(model.predict(rows, keeps, lambda places, some: found.__setitem__(places, some.log_softmax(-1))))
+    assert np.abs(found - torch.cat(logits).log_softmax(-1).numpy()).max() < 1e-3
 
 
 def test_a_half_precision_cache_is_kept_where_it_costs_nothing(tmp_path):
@@ -125,7 +142,7 @@ def test_a_fused_step_that_disagrees_with_the_model_or_raises_is_not_used(tmp_pa
     assert not model.shares_steps and worst_error(model, plain, [[3, 20]]) < 1e-4
 
 
-def test_pages_are_used_again_clean_and_go_with_the_last_decoder(tmp_path):
+def test_pages_are_used_again_with_no_trace_and_go_with_the_last_decoder(tmp_path):
     plain = saved(tmp_path, "llama")
     model = served(tmp_path)
     lasting, brief = (finish(model.prefill([[7] * length], 256)) for length in (1, 200))
@@ -169,3 +186,21 @@ def test_running_out_of_memory_while_tuning_costs_only_the_speed(tmp_path, monke
     monkeypatch.setattr(tuning, "pack_kernels", exhausted)
     with pytest.raises(InputError, match="does not fit in the memory of cpu"):
         served(tmp_path, "auto")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's prctl")
+def test_a_process_that_may_not_compile_serves_a_model_that_was_tuned_by_one_that_may(tmp_path):
+    saved(tmp_path, "llama")
+    assert served(tmp_path).shares_steps
+    code = """
+import ctypes, sys
+from tests.neurons.model.test_fused import served
+if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):  # PR_SET_MDWE, which systemd's MemoryDenyWriteExecute sets
+    sys.exit(77)
+print(served(sys.argv[1]).shares_steps)
+"""
+    denied = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, cwd=ROOT)
+    if denied.returncode == 77:
+        pytest.skip("this kernel cannot forbid executable memory")
+    assert denied.stdout == "False\n", denied.stderr

@@ -138,7 +138,8 @@ def test_weights_saved_in_half_precision_run_in_float32(tmp_path, dtype):
 
 
 def test_autocast_asks_for_half_precision(folder):
-    assert "float16" in load_model(str(folder), Compute(device="cpu", autocast=True)).precision
+    precision = load_model(str(folder), Compute(device="cpu", autocast=True)).precision
+    assert precision in ("float32 with float16 weights", "bfloat16", "int16")
 
 
 @pytest.mark.slow

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
+from neurons.model.jit.attention import Shape
 from neurons.model.memory import give_back
-from neurons.model.transformers.fused.cache import PagedAttention, Shape
+from neurons.model.transformers.fused.cache import PagedAttention
 
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the text

@@ -2,22 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-PAGE = 32  # tokens
+from neurons.model.jit.attention import PAGE, Shape, attention_kernel
+
 FIRST_PAGES = 256  # memory that is never written costs nothing
-
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
 
 
 class PagedCache:
@@ -32,12 +24,8 @@ class PagedCache:
         self.free: list[int] = []
         self._made = 0
 
-    @torch.inference_mode()
     def allocate(self) -> int:
-        """A page of zeros: what is masked still spreads a NaN."""
-        page = self.free.pop() if self.free else self._make()
-        self.blocks[:, page] = 0
-        return page
+        return self.free.pop() if self.free else self._make()
 
     def store(self, keys: Tensor, values: Tensor) -> list[int]:
         """Copy in one row's [layers, kv heads, tokens, head size], and give its pages."""
@@ -50,6 +38,7 @@ class PagedCache:
             value_blocks.unflatten(2, (PAGE, -1))[:, :, :tokens] = some_values
         return pages
 
+    @torch.inference_mode()
     def _make(self) -> int:
         layers, pages, *rest = self.blocks.shape
         if self._made == pages:
@@ -61,59 +50,21 @@ class PagedCache:
 
 
 class PagedAttention:
-    """One step's attention, for one new token a row at `positions`. Its indices serve every layer.
-
-    Both products are weighted sums of the cache's rows, which is what `embedding_bag` computes: at the
-    speed of memory, for ragged rows, and from half precision. A page's scores are the sum of its
-    transposed keys weighted by the query, and a head's result is the sum of values weighted by attention.
-    """
+    """One step's attention, for one new token a row at `positions`. Its table of pages serves every layer."""
 
     def __init__(self, cache: PagedCache, pages: Sequence[list[int]], positions: np.ndarray) -> None:
-        self._shape = shape = cache.shape
-        self._keys = cache.blocks.view(shape.layers, -1, PAGE).unbind()
-        self._values = cache.blocks.view(shape.layers, -1, shape.head_size).unbind()
+        self._shape, self._layers = cache.shape, cache.blocks.unbind()
+        self._kernel = attention_kernel(cache.shape, cache.blocks.dtype)
         counts = positions // PAGE + 1
-        held = np.arange(counts.max()) < counts[:, None]
-        table = np.zeros(held.shape, np.int64)  # [rows, most pages]
-        table[held] = list(itertools.chain.from_iterable(pages))
-        later = np.arange(held.shape[1] * PAGE) > positions[:, None, None]
-        self._mask = torch.from_numpy(np.where(later, -np.inf, 0)).to(cache.blocks.dtype)
-        self._new = _places(shape, np.array([row[-1] for row in pages]), positions % PAGE)
-
-        # A cell is one head's view of one page: [rows, heads, most pages], of which only some are held.
-        cells = held[:, None].repeat(shape.heads, 1)
-        row, head, page = cells.nonzero()
-        self._cells = torch.from_numpy(np.flatnonzero(cells))
-        self._queries = torch.from_numpy(row * (shape.heads + 2 * shape.kv_heads) + head)
-        blocks = table[row, page] * 2 * shape.kv_heads + head // (shape.heads // shape.kv_heads)
-        self._key_bags = _bags(blocks, cells.ravel(), shape.head_size)
-        self._value_bags = _bags(blocks + shape.kv_heads, counts.repeat(shape.heads), PAGE)
+        table = np.zeros((len(pages), counts.max()), np.int64)
+        table[np.arange(counts.max()) < counts[:, None]] = list(itertools.chain.from_iterable(pages))
+        self._places = torch.tensor(positions, dtype=torch.int64), torch.from_numpy(table), table.shape[1]
 
     def __call__(self, layer: int, joined: Tensor) -> Tensor:
         """From scaled queries, keys and values, [rows, all their heads, head size], to [rows, width]."""
-        rows, heads, keys = joined.shape[0], self._shape.heads, self._keys[layer]
-        joined = joined.to(keys.dtype)
-        keys.put_(self._new, joined[:, heads:])
-        queries = joined.flatten(0, 1).index_select(0, self._queries)
-        scores = _weighted_sums(keys, self._key_bags, queries).view(rows, heads, -1)
-        weights = scores.add_(self._mask).softmax(-1).view(-1, PAGE).index_select(0, self._cells)
-        return _weighted_sums(self._values[layer], self._value_bags, weights).view(rows, -1).float()
-
-
-def _places(shape: Shape, pages: np.ndarray, offsets: np.ndarray) -> Tensor:
-    """Where in a layer a token's keys and values go: [rows, keys and values, kv heads, head size]."""
-    size = shape.head_size
-    blocks = pages[:, None, None] * 2 * shape.kv_heads + np.arange(2 * shape.kv_heads).reshape(2, -1)
-    within = [np.arange(size) * PAGE + offsets[:, None], np.arange(size) + offsets[:, None] * size]
-    return torch.from_numpy(blocks[..., None] * size * PAGE + np.stack(within, 1)[:, :, None])
-
-
-def _bags(blocks: np.ndarray, counts: np.ndarray, height: int) -> tuple[Tensor, Tensor]:
-    """The indices and offsets of bags that take `counts` of the blocks in turn, each of `height` rows."""
-    indices = blocks.astype(np.int32)[:, None] * height + np.arange(height, dtype=np.int32)
-    offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32) * height
-    return torch.from_numpy(indices.ravel()), torch.from_numpy(offsets)
-
-
-def _weighted_sums(table: Tensor, bags: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
-    return torch.embedding_bag(table, *bags, per_sample_weights=weights.view(-1), include_last_offset=True)[0]
+        shape, rows = self._shape, len(self._places[0])
+        # The view is a check: the kernel would read what is not there.
+        joined = joined.float().contiguous().view(rows, shape.heads + 2 * shape.kv_heads, shape.head_size)
+        result = joined.new_zeros(rows, shape.heads * shape.head_size)
+        self._kernel(joined, rows, self._layers[layer], *self._places, result)
+        return result

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -10,15 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from neurons.model.backend import Step
+from neurons.model.backend import Places, Step, Window
 from neurons.model.cores import share_cores
+from neurons.model.jit.attention import PAGE
 from neurons.model.transformers.fused.architectures import Architecture, architecture_of
-from neurons.model.transformers.fused.cache import PAGE, PagedAttention, PagedCache
+from neurons.model.transformers.fused.cache import PagedAttention, PagedCache
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
 from utils.jobs import Job
 
 CACHE_DTYPES = {"float16": torch.float16, "float32": torch.float32}
-SHORT_ROW = 3 * PAGE  # tokens; the indices of paged attention grow with the square of a context
+SHORT_ROW = 512  # tokens; torch's attention is quicker on longer rows, since it reads a key for many queries
 
 
 class FusedRunner:
@@ -37,14 +38,19 @@ class FusedRunner:
         architecture = architecture_of(runner.model) if cache and usual else None
         return cls(runner, architecture, CACHE_DTYPES[cache]) if cache and architecture else None
 
+    def new_cache(self) -> PagedCache:
+        return PagedCache(self._architecture.shape, self._dtype)
+
     def prefill(self, rows: Sequence[Sequence[int]]) -> Job["PagedDecoder"]:
-        runner = self._runner
-        cache = next(iter(self._caches), None) or PagedCache(self._architecture.shape, self._dtype)
+        runner, cache = self._runner, next(iter(self._caches), None) or self.new_cache()
         self._caches.add(cache)
         decoder = PagedDecoder(self, cache, [len(row) for row in rows])
         short = {at: row for at, row in enumerate(rows) if len(row) <= SHORT_ROW}
         long = [at for at in range(len(rows)) if at not in short]
-        states = yield from self._prefill_unpadded(decoder, short)
+        states: dict[int, Tensor] = {}
+        for owners, _, found in self._read(decoder, short):
+            states.update(zip(owners.tolist(), found, strict=True))
+            yield
         for places in runner.groups([len(rows[row]) for row in long]):
             group = [long[place] for place in places]
             batch = PaddedBatch.of([rows[row] for row in group], runner.device)
@@ -56,13 +62,21 @@ class FusedRunner:
             decoder.logits = runner.logits(torch.stack([states[row] for row in range(len(rows))]))
         return decoder
 
-    def _prefill_unpadded(
+    def wanted_states(self, cache: PagedCache, windows: Sequence[Window]) -> Iterator[tuple[Places, Tensor]]:
+        """A slice at a time, the places of the predictions that short windows want, and their states."""
+        lengths, keeps, ends = np.array([(len(each.ids), each.keep, each.end) for each in windows]).T
+        rows = {at: window.ids for at, window in enumerate(windows)}
+        for owners, positions, states in self._read(PagedDecoder(self, cache, lengths.tolist()), rows):
+            distance = lengths[owners] - positions  # from the end of the row
+            wanted = distance <= keeps[owners]
+            yield (ends[owners] - distance)[wanted], states[torch.from_numpy(wanted)]
+
+    def _read(
         self, decoder: "PagedDecoder", rows: dict[int, Sequence[int]]
-    ) -> Job[dict[int, Tensor]]:
-        """Each row's last state. Every token steps as a row of its own, on the pages of those before it."""
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
+        """Slices of tokens: their rows, positions and states. Each steps on the pages of those before it."""
         places = [(row, position) for row, ids in rows.items() for position in range(len(ids))]
         slices = -(-len(places) // self._runner.slice_tokens)
-        states: dict[int, Tensor] = {}
         for some in np.array_split(places, slices) if places else ():
             tokens, pages = [], []
             for row, position in some.tolist():
@@ -70,10 +84,7 @@ class FusedRunner:
                     decoder.pages[row] = [*decoder.pages[row], decoder.cache.allocate()]
                 tokens.append(rows[row][position])
                 pages.append(decoder.pages[row])
-            found = self._states(decoder.cache, pages, np.array(tokens), some[:, 1])
-            states.update(zip(some[:, 0].tolist(), found, strict=True))
-            yield
-        return states
+            yield some[:, 0], some[:, 1], self._states(decoder.cache, pages, np.array(tokens), some[:, 1])
 
     @torch.inference_mode()
     def _states(

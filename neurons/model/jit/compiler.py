@@ -1,0 +1,168 @@
+"""Writing a kernel as LLVM's IR, compiling it for this CPU, and running it on torch's own threads."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from llvmlite import binding, ir
+from torch import Tensor
+
+Value = Any  # of the IR; where one is taken, a Python int stands for a constant INDEX
+
+INDEX, INT32, INT16, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # floats in a vector
+ROUNDER = 1.5 * 2**23  # added to a float32, it leaves the nearest integer in the sum's low bits
+
+_POINTER, _VOID = ir.PointerType(), ir.VoidType()
+_LLVM = threading.Lock()  # layers are packed side by side
+
+
+class Code(ir.IRBuilder):  # type: ignore[misc]
+    """The body of a kernel, which every thread of the team runs. Its arguments are addresses and sizes."""
+
+    def __init__(self) -> None:
+        function = ir.Function(ir.Module(), ir.FunctionType(_VOID, [_POINTER]), "kernel")
+        super().__init__(function.append_basic_block())
+
+    def arguments(self, count: int) -> list[Value]:
+        return [self.read(self.function.args[0], INDEX, at) for at in range(count)]
+
+    def index(self, *terms: Value | tuple[Value, ...]) -> Value:
+        """The sum of the terms, of which a tuple is a product."""
+        total = INDEX(0)
+        for term in terms:
+            product = INDEX(1)
+            for factor in term if isinstance(term, tuple) else [term]:
+                product = self.mul(product, INDEX(factor) if isinstance(factor, int) else factor)
+            total = self.add(total, product)
+        return total
+
+    def address(self, base: Value, kind: ir.Type, *terms: Value) -> Value:
+        """Of an element of the array at `base`. A vector's place is counted in its own elements."""
+        element = getattr(kind, "element", kind)
+        start = self.inttoptr(base, _POINTER) if base.type == INDEX else base
+        return self.gep(start, [self.index(*terms)], source_etype=element)
+
+    def read(self, base: Value, kind: ir.Type, *terms: Value) -> Value:
+        return self.load(self.address(base, kind, *terms), typ=kind, align=1)
+
+    def write(self, value: Value, base: Value, *terms: Value) -> None:
+        self.store(value, self.address(base, value.type, *terms), align=1)
+
+    def write_first(self, count: Value, vector: Value, base: Value) -> None:
+        """As many lanes as there are, or `count` if that is fewer."""
+        with self.if_else(self.icmp_signed(">=", count, INDEX(vector.type.count))) as (whole, ragged):
+            with whole:
+                self.write(vector, base)
+            with ragged, self.loop(count) as lane:
+                self.write(self.extract_element(vector, lane), base, lane)
+
+    def variable(self, value: Value) -> Value:
+        """A place for `load` and `store`, which LLVM makes a register."""
+        with self.goto_entry_block():
+            self.position_at_start(self.block)
+            place = self.alloca(value.type)
+        self.store(value, place)
+        return place
+
+    def add_product(self, place: Value, scalar: Value, vector: Value) -> None:
+        product = self.fmul(self.splat(scalar, vector.type.count), vector, flags=["contract"])
+        self.store(self.fadd(self.load(place), product, flags=["contract"]), place)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        return self.pick(
+            self.insert_element(ir.VectorType(value.type, 1)(None), value, INT32(0)), [0] * lanes
+        )
+
+    def pick(self, vector: Value, lanes: list[int]) -> Value:
+        return self.shuffle_vector(vector, vector, ir.VectorType(INT32, len(lanes))(lanes))
+
+    def extern(self, name: str, result: ir.Type | None, *values: Value) -> Value:
+        """Call one of LLVM's intrinsics, or a function of this process."""
+        signature = ir.FunctionType(result or _VOID, [value.type for value in values])
+        return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), values)
+
+    def least(self, first: Value, second: Value) -> Value:
+        return self.extern("llvm.smin.i64", INDEX, self.index(first), self.index(second))
+
+    def divmod(self, count: Value, size: Value) -> tuple[Value, Value]:
+        return self.udiv(count, self.index(size)), self.urem(count, self.index(size))
+
+    def pieces(self, count: Value, size: Value) -> Value:
+        """How many of this size it takes to hold `count`."""
+        return self.sdiv(self.index(count, size, -1), self.index(size))
+
+    def prefetch(self, address: Value) -> None:
+        self.extern("llvm.prefetch.p0", None, address, INT32(0), INT32(2), INT32(1))
+
+    @contextmanager
+    def loop(self, stop: Value, start: Value = 0) -> Iterator[Value]:
+        counter, stop = self.variable(self.index(start)), self.index(stop)
+        test, body, done = (self.append_basic_block() for _ in range(3))
+        self.branch(test)
+        self.position_at_end(test)
+        self.cbranch(self.icmp_signed("<", at := self.load(counter), stop), body, done)
+        self.position_at_end(body)
+        yield at
+        self.store(self.index(at, 1), counter)
+        self.branch(test)
+        self.position_at_end(done)
+
+    @contextmanager
+    def parallel_loop(self, count: Value) -> Iterator[Value]:
+        """Each thread takes an equal stretch of it."""
+        thread, threads = (
+            self.sext(self.extern(name, INT32), INDEX)
+            for name in ("omp_get_thread_num", "omp_get_num_threads")
+        )
+        start, stop = (self.sdiv(self.index((count, self.index(thread, at))), threads) for at in (0, 1))
+        with self.loop(stop, start) as at:
+            yield at
+
+    def barrier(self) -> None:
+        self.extern("GOMP_barrier", None)
+
+
+def can_compile() -> bool:
+    """Whether this process has OpenMP, and may run code that it has made, which some sandboxes forbid."""
+    try:
+        binding.check_jit_execution()
+    except OSError:
+        return False
+    return hasattr(ctypes.CDLL(None), "GOMP_parallel")
+
+
+def converts_halves() -> bool:
+    """An x86 CPU without F16C would need a library's routines, and LLVM aborts where it lacks one."""
+    return bool(binding.get_host_cpu_features().get("f16c", True))
+
+
+class Compiled:
+    """A kernel to call with contiguous tensors and ints."""
+
+    def __init__(self, code: Code) -> None:
+        if not can_compile():
+            raise RuntimeError("no kernel can be compiled in this process")
+        self._run = ctypes.CDLL(None).GOMP_parallel
+        code.ret_void()
+        with _LLVM:
+            binding.initialize_native_target()
+            binding.initialize_native_asmprinter()
+            machine = binding.Target.from_default_triple().create_target_machine(
+                binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+            )
+            module = binding.parse_assembly(str(code.module))
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
+            passes.getModulePassManager().run(module, passes)
+            self._engine = binding.create_mcjit_compiler(module, machine)  # which owns the machine code
+            self._engine.finalize_object()
+            self._kernel = ctypes.c_void_p(self._engine.get_function_address("kernel"))
+
+    def __call__(self, *arguments: Tensor | int) -> None:
+        values = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
+        self._run(self._kernel, (ctypes.c_int64 * len(values))(*values), torch.get_num_threads(), 0)
