@@ -62,6 +62,7 @@ class Referee:
         self._terms, self._hotkey, self._entrants = terms, hotkey, entrants
         self._pools, self._questions, self._pace, self._keeps_costs = pools, questions, pace, keeps_costs
         self._challenges: list[tuple[ChallengeRecord, list[Row], dict[str, list[Cost]]]] = []
+        self._under_way = deque[_Challenge]()
         self._quizzes: list[QuizRecord] = []
         self._failures: dict[str, str] = {}
         self._room = min(terms.max_bytes, *(each.allowance for each in entrants))  # left to show an entrant
@@ -87,6 +88,8 @@ class Referee:
                 raise
             logger.error(f"No more can be dealt: {error}")
             return "failed"
+        finally:
+            self._abandon()
         if self._standings.has_failed:
             return "failed"
         if not (unsettled := self._standings.open):
@@ -127,23 +130,27 @@ class Referee:
                 task.cancel()
 
     async def _run_text(self) -> bool:
-        under_way, before = deque[_Challenge](), len(self._challenges)
-        try:
-            while not self._standings.has_failed and self._text_needs():
-                while len(under_way) < self._pace.at_once and (rows := await self._deal(under_way)):
-                    under_way.append(self._begin(len(self._challenges) + len(under_way) + 1, rows))
-                if not under_way or not await self._finish(under_way[0]):
-                    break
+        """A challenge that is no longer needed stays under way, since a quiz may yet open the need again."""
+        under_way, before = self._under_way, len(self._challenges)
+        while not self._standings.has_failed and self._text_needs():
+            while len(under_way) < self._pace.at_once and (rows := await self._deal()):
+                under_way.append(self._begin(len(self._challenges) + len(under_way) + 1, rows))
+            if not under_way:
+                break
+            if await self._finish(under_way[0]):
                 under_way.popleft()
-        finally:
-            for challenge in under_way:  # its number is spent, so no other can follow it
-                challenge.answers.cancel()
+            else:  # its number is spent, so no other can follow it
+                self._abandon()
                 self._text_met_limit = True
         return len(self._challenges) > before
 
+    def _abandon(self) -> None:
+        while self._under_way:
+            self._under_way.pop().answers.cancel()
+
     def _text_needs(self) -> list[Open]:
-        """What more text could settle."""
-        live = self._pools.domains
+        """What more text could settle, be it under way or not yet dealt."""
+        live = {*self._pools.domains, *(row.domain for each in self._under_way for row in each.rows)}
         rows = {name: level.rows for name, level in self._standings.result.entrants[0].domains.items()}
         starved = any(count < LEAST_DOMAIN_ROWS and name not in live for name, count in rows.items())
         parts = {*live, *[""] * bool(live and not starved)}
@@ -155,7 +162,8 @@ class Referee:
             and not (each.lead and each.lead.blames_cut)
         ]
 
-    async def _deal(self, under_way: Sequence[_Challenge]) -> list[Row]:
+    async def _deal(self) -> list[Row]:
+        under_way = self._under_way
         domains, dealt, wanted = len(self._pools.domains), sum(len(each.rows) for each in under_way), 0
         for need in self._text_needs():
             least = min(VERDICT_ROWS, need.measure.supply or VERDICT_ROWS) - need.rows
@@ -170,7 +178,7 @@ class Referee:
             rows = await asyncio.to_thread(self._pools.deal, width)
             self._room -= sum(row.size for row in rows)
         self._text_met_limit = width.met_limit
-        return rows or (await self._deal(under_way) if self._pools.domains else [])
+        return rows or (await self._deal() if self._pools.domains else [])
 
     def _begin(self, number: int, rows: list[Row]) -> _Challenge:
         challenge = _Challenge(number, rows)

@@ -25,7 +25,6 @@ from neurons.report.comparison import (
 )
 from neurons.report.standings import Measure, Standings, scored
 from neurons.scoring.paired import (
-    LEAST_DOMAIN_ROWS,
     AnswerSums,
     Interval,
     RatioSums,
@@ -184,16 +183,11 @@ class Tally:
             )
             if not found:
                 return Gap(gap=None, gap_ci=None, verdict="undecided", rows=sum(rows))
-            judged = (
-                first.status == second.status == "ok"
-                and min(rows) >= LEAST_DOMAIN_ROWS
-                and sum(rows) >= measure.least
-            )
             outcome = verdict(found, measure.margin, measure.doubt(first), measure.doubt(second))
             return Gap(
                 gap=found.value,
                 gap_ci=found.width,
-                verdict=outcome if judged else "undecided",
+                verdict=outcome if measure.can_judge(first, second) else "undecided",
                 rows=found.rows,
             )
 

@@ -62,6 +62,14 @@ class Measure:
             value, width, rows = bits.bpb, bits.bpb_ci, bits.rows
         return None if value is None or width is None else Interval(value, width, rows)
 
+    def can_judge(self, first: Entrant, second: Entrant) -> bool:
+        """Whether both have finished, on enough rows in all and in each domain."""
+        level, domains = self.level(first), () if self.is_quiz or self.part else first.domains.values()
+        is_enough = (
+            level and level.rows >= self.least and all(own.rows >= LEAST_DOMAIN_ROWS for own in domains)
+        )
+        return bool(is_enough) and first.status == second.status == "ok"
+
     def doubt(self, entrant: Entrant) -> float:
         """The bits per byte that it may have lost to a cut by longest match."""
         level = self.level(entrant) if entrant.undeclared_cut and not self.is_quiz else None
@@ -101,18 +109,9 @@ class Lead:
     @property
     def gate(self) -> GateVerdict:
         """Of the second, with the first as its baseline."""
-        judged = (
-            self.gap
-            and self.gap.rows >= self.measure.least
-            and (
-                self.measure.is_quiz
-                or all(own.rows >= LEAST_DOMAIN_ROWS for own in self.first.domains.values())
-            )
-            and self.first.status == self.second.status == "ok"
-        )
-        return (
-            paired.gate(self.gap, self.measure.margin, *self.doubts) if self.gap and judged else "undecided"
-        )
+        if not (self.gap and self.measure.can_judge(self.first, self.second)):
+            return "undecided"
+        return paired.gate(self.gap, self.measure.margin, *self.doubts)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,14 @@ async def test_a_distant_server_works_on_two_challenges_at_once(text, monkeypatc
     check_result(result)
 
 
+async def test_a_distant_server_is_scored_on_the_last_of_the_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "FAR_SECONDS", 0)
+    async with vendors(Honest(1), Honest(0.5)) as servers:
+        result = await contest(servers, write_text(tmp_path / "text.txt", size=8_000), stream=SHORT)
+    assert len(widths(result)) == 2 and result.rows == sum(result.terms.pools[""].rows)
+    assert result.stopped == "decided"
+
+
 @pytest.mark.slow
 async def test_a_server_with_a_small_cache_gets_narrow_challenges_and_the_same_bits(text, tmp_path):
     name = str(tiny_gpt2(tmp_path / "model"))
