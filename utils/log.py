@@ -5,6 +5,7 @@ import sys
 import threading
 import traceback
 import unicodedata
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loguru import logger
@@ -27,6 +28,12 @@ def _is_control(char: str) -> bool:
 
 def many(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """As "a, b and c". Past `most`, the last place counts the rest."""
+    shown = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def duration(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 import bisect
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 
@@ -18,9 +18,10 @@ from neurons.corpus.part import Part
 from neurons.corpus.reader import Stray
 from neurons.corpus.sources import BUILTIN, Found, Origin, Source, by_surprise
 from protocol.errors import InputError
+from utils.log import listed
 from utils.progress import ProgressBar
 
-SHOWN_NAMES = 5
+SHOWN_NAMES = 6
 SHOWN_CHARS = 100
 FREE_DOCUMENTS, DOCUMENTS_PER_BYTE = 400_000, 4  # on disk: only what is compressed can hold more
 
@@ -60,13 +61,13 @@ class Corpus:
 
     def describe(self) -> dict[str, str]:
         """What was read, by heading, so that a wrong file or column is seen at once."""
-        files = _some([source.path.name for source in self.parts])
-        origins = _some([str(origin) for origin in self.origins])
+        files = listed([source.path.name for source in self.parts], SHOWN_NAMES)
+        origins = listed([str(origin) for origin in self.origins], SHOWN_NAMES)
         named = [source.path.name for source in self.parts] == [Path(each.name).name for each in self.origins]
         start = next((document.text for document in self if not document.is_short), "")
         lines = {
             "Files": origins if named or self.is_builtin else f"{files} in {origins}",
-            "Fields": _some(self.fields),
+            "Fields": listed(self.fields, SHOWN_NAMES),
             "Begins": " ".join(start[:SHOWN_CHARS].split()) + "…" * (len(start) > SHOWN_CHARS),
         }
         return {heading: line for heading, line in lines.items() if line}
@@ -75,11 +76,6 @@ class Corpus:
         """The first lines of a run."""
         for heading, line in self.describe().items():
             logger.info("{}: {}", heading, line)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - SHOWN_NAMES
-    return ", ".join(names[:SHOWN_NAMES]) + f" and {more:,} more" * (more > 0)
 
 
 def open_corpus(settings: Dataset, *, allow_empty: bool = False, leave_out: Collection[Path] = ()) -> Corpus:

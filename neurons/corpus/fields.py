@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from neurons.corpus.dialogue import as_turns
-from neurons.corpus.record import Record, field_name, listed, nested, size_of
+from neurons.corpus.record import Record, field_name, field_names, nested, size_of
 
 TEXT = ("text", "content", "contents", "body", "document", "article", "passage", "raw_content", "markdown")
 TOKENS = ("tokens", "input_ids", "token_ids")
@@ -60,7 +60,7 @@ def _choose(sample: list[Record]) -> tuple[str, ...]:
     is_alone = len(columns) == 1 or (len(words) == 1 and not isinstance(columns[words[0]][0], str))
     if len(known) > 1 or (rival > FAR_MORE * size if known else size <= FAR_MORE * rival and not is_alone):
         raise sample[0].error(
-            f"cannot tell which field holds the text; the fields are {listed(columns)}. "
+            f"cannot tell which field holds the text; the fields are {field_names(columns)}. "
             "Choose with --dataset.field NAME or PROMPT,RESPONSE, or leave the file out."
         )
     return best

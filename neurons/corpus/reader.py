@@ -29,7 +29,7 @@ from neurons.corpus.formats.documents import NoText, read_docx, read_html, read_
 from neurons.corpus.formats.mds import PROMPT_COLUMN, read_mds
 from neurons.corpus.formats.plain import Piece, joined, read_paragraphs, read_whole
 from neurons.corpus.kinds import RECORDS, kind_by_content, lacking_extra
-from neurons.corpus.record import Record, Unreadable, listed, nested
+from neurons.corpus.record import Record, Unreadable, field_names, nested
 from neurons.corpus.sources import Source, reason_in
 from neurons.corpus.structured import read_records
 from neurons.corpus.text import MAX_LINE_CHARS, too_long
@@ -118,7 +118,9 @@ def _records(source: Source, settings: Dataset) -> Iterator[Record]:
     head = list(islice(records, 2))
     if head and not _names_its_text(head[0], asked) and (source.optional or len(head) == 1):
         what = "data among source code" if source.optional else "one JSON object"
-        raise Stray(f"{what} with no text field; --dataset.field can choose from {listed(head[0].fields)}")
+        raise Stray(
+            f"{what} with no text field; --dataset.field can choose from {field_names(head[0].fields)}"
+        )
     return chain(head, records)
 
 

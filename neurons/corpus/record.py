@@ -7,10 +7,10 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from protocol.errors import InputError
+from utils.log import listed
 from utils.settings import suggestion
 
 NESTED = re.compile(r"""\s*(\[\s*[]\[{"'\d-]|\{\s*["'])""")
@@ -40,7 +40,9 @@ class Record:
             inner = {field_name(str(key)): value[key] for key in value} if isinstance(value, dict) else {}
             if step not in inner:
                 near = suggestion(name, self.fields)
-                raise self.error(f"there is no field {name!r}; the fields are {listed(self.fields)}.{near}")
+                raise self.error(
+                    f"there is no field {name!r}; the fields are {field_names(self.fields)}.{near}"
+                )
             value = inner[step]
         return value
 
@@ -69,8 +71,8 @@ def repeated(name: str) -> Unreadable:
     return Unreadable(f"two fields are named {name!r}. Rename one.")
 
 
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(name[:40] for name in islice(names, 30)) or "none"
+def field_names(names: Iterable[str]) -> str:
+    return listed([name[:40] for name in names], 30) or "none"
 
 
 def nested(value: Any) -> Any:

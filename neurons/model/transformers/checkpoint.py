@@ -1,7 +1,7 @@
 """Reading a transformers model's files, with one clear line for each way that fails."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from neurons.model.transformers.adapters import TOKENIZER_FILES, Adapter
 from neurons.model.transformers.location import ADAPTER_CONFIG, CONFIG, WEIGHTS, Location, locate
 from neurons.model.transformers.tokenizer import HubTokenizer
 from protocol.errors import InputError
+from utils.log import listed
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
@@ -195,7 +196,7 @@ def _read_weights(location: Location, auto_class: Any, trusted: bool, **options:
             f"{len(wrong)} weights of {name} do not have the shapes in its config.json: {wrong[0][0]}."
         )
     if unused := sorted(report["unexpected_keys"]):
-        logger.warning(f"{name} has weights that its config.json has no use for: {_some(unused)}.")
+        logger.warning(f"{name} has weights that its config.json has no use for: {listed(unused)}.")
     return model.eval()
 
 
@@ -215,11 +216,7 @@ def _warn_of_unread_files(location: Location) -> None:
         return
     present = {file.name for pattern in _WEIGHT_FILES for file in first.parent.glob(pattern)}
     if unread := sorted(present - {file.name for file in _weight_files(location)}):
-        logger.warning(f"{location.name} is read from {first.name}, so these go unused: {_some(unread)}.")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+        logger.warning(f"{location.name} is read from {first.name}, so these go unused: {listed(unread)}.")
 
 
 def _quieten() -> None:

@@ -7,7 +7,7 @@ from neurons.report.details import Detail, standout_documents
 from neurons.report.standings import Lead, Measure, Open, Standings, scored
 from neurons.scoring.paired import LEAST_ROWS, Interval
 from neurons.views.standouts import is_notable
-from utils.log import many
+from utils.log import listed, many
 
 MOST_NAMES = 4
 SIZES = ((0.01, "slight"), (0.05, "moderate"), (float("inf"), "large"))  # by the share of the bits
@@ -41,15 +41,6 @@ def amount(size: float) -> str:
 
 def percent(share: float) -> str:
     return f"{abs(share):.{1 if abs(share) >= 0.01 else 2}%}"
-
-
-def listed(names: Sequence[str]) -> str:
-    shown = (
-        [*names[: MOST_NAMES - 1], f"{len(names) - MOST_NAMES + 1} more"]
-        if len(names) > MOST_NAMES
-        else names
-    )
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
 def progress(result: Comparison) -> Iterator[str]:

@@ -180,7 +180,7 @@ FAULTS = {
         '{"prompt": "a b"}\n{"prompt": "c d", "response": "e"}',
         "line 1: there is no field 'response'",
     ),
-    "labels.csv": ("id,label\n1,good\n2,bad\n", "the fields are id, label.*--dataset.field"),
+    "labels.csv": ("id,label\n1,good\n2,bad\n", "the fields are id and label.*--dataset.field"),
     "nan.json": ('[{"text": "a b",\n"score": NaN}]', "line 2: .*Write NaN as null"),
     "chat.csv": (
         'messages\n"[{""role"": ""user"", ""content"": ""a b"\n',
@@ -196,7 +196,7 @@ FAULTS = {
     "number.jsonl": ('{"text": "a b"}\n{"text": 7}', "line 2: the field 'text' holds int"),
     "floats.jsonl": ('{"tokens": [1, 2.5]}', "line 1: .*a list of float"),
     "surrogate.jsonl": ('{"text": "a \\ud83d"}', "line 1: .*not valid Unicode"),
-    "two.jsonl": ('{"text": "a b", "body": "c d"}', "the fields are text, body.*--dataset.field"),
+    "two.jsonl": ('{"text": "a b", "body": "c d"}', "the fields are text and body.*--dataset.field"),
     "unknown.csv": ("left,right\na b,c d\n", "'left, right' is a header.*--dataset.field"),
     "twice.csv": ("text,Text\na b,c d\n", "two fields are named 'text'"),
     "ragged.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: the row has 3 columns and the header 2"),
@@ -336,7 +336,7 @@ def test_alpacas_system_message_and_history_come_before_the_instruction(save):
 
 def test_a_known_name_does_not_beat_far_longer_text(save):
     path = save("a.csv", table(",", [{"Article": "A-10023", "Description": text} for text in DOCUMENTS]))
-    with pytest.raises(InputError, match=r"article, description\. Choose with --dataset\.field"):
+    with pytest.raises(InputError, match=r"article and description\. Choose with --dataset\.field"):
         texts(path)
     assert texts(path, field="description") == DOCUMENTS
 
@@ -419,7 +419,7 @@ def test_an_error_in_a_pipe_names_the_pipe():
 
 @pytest.mark.parametrize("deep", [{"a": {"parts": DOCUMENTS}}, DOCUMENTS, [{"context": DOCUMENTS[0] * 9}]])
 def test_a_title_never_stands_in_for_text_that_lies_deeper(save, deep):
-    with pytest.raises(InputError, match=r"the fields are title, mapping\. Choose with --dataset\.field"):
+    with pytest.raises(InputError, match=r"the fields are title and mapping\. Choose with --dataset\.field"):
         texts(save("export.json", json.dumps([{"title": "On mills", "mapping": deep}] * 2)))
 
 
