@@ -73,6 +73,7 @@ async def test_details_name_the_document_that_an_entrant_has_seen_and_nothing_el
             *map(entrant, servers),
             "--dataset.path=docs",
             "--dataset.reuse",
+            "--dataset.seed=1",
             *ROWS,
         ]
         done = await asyncio.to_thread(
