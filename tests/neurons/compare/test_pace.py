@@ -1,6 +1,6 @@
 """A challenge is as wide as the run needs, and as every server can take."""
 
-import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,19 +92,21 @@ async def test_a_server_with_a_small_cache_gets_narrow_challenges_and_the_same_b
 
 @pytest.mark.slow
 async def test_a_server_that_proves_slow_gets_narrower_challenges(text, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
     class Slowed(Honest):
         def stream(self, contexts, stake):
             predictor = super().stream(contexts, stake)
             start = predictor.start
 
             async def slowly():
-                await asyncio.sleep(len(predictor.histories) * 0.0002)
+                clock.now += len(predictor.histories)  # a second a token
                 return await start()
 
             predictor.start = slowly
             return predictor
 
-    monkeypatch.setattr(pace, "CHALLENGE_SECONDS", 0.25)
+    monkeypatch.setattr("neurons.compare.entrants.time", clock)
     async with vendors(Slowed()) as servers:
         result = await contest(servers, text, stream=SHORT, max_bytes=18_000)
     first, *later = widths(result)
