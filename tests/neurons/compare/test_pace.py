@@ -14,6 +14,7 @@ from protocol.errors import InputError
 from protocol.rpc.account import Account
 from protocol.rpc.admission import Admission, Policy
 from tests.distance import delayed
+from tests.generation import until
 from tests.network import model_service
 from tests.peers import Honest
 from tests.tiny import tiny_gpt2
@@ -60,9 +61,16 @@ async def test_a_distant_server_works_on_two_challenges_at_once(text, monkeypatc
     class Counting(Honest):
         most = 0
 
-        def predict(self, histories):
-            self.most = max(self.most, self.open_streams)
-            return super().predict(histories)
+        def stream(self, contexts, stake):
+            predictor = super().stream(contexts, stake)
+            self.most, start = max(self.most, self.open_streams), predictor.start
+
+            async def in_company():
+                await until(lambda: self.most > 1)
+                return await start()
+
+            predictor.start = in_company
+            return predictor
 
     async with vendors(Counting(1), Honest(0.5)) as [server, near], delayed(server.endpoint, 0.005) as far:
         result = await contest([far.address, near], text, stream=SHORT)
