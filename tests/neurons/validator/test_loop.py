@@ -85,7 +85,8 @@ async def test_the_better_of_two_peers_ranks_first(network, rule):
 
 @either_rule
 @pytest.mark.slow
-async def test_silence_invents_no_weights(network, rule):
+async def test_silence_invents_no_weights(network, rule, monkeypatch):
+    monkeypatch.setattr("neurons.scoring.examiner.FARTHEST_SECONDS", 0)  # a busy loopback may seem far
     for _ in range(2):
         await network.serve(Altered(Honest(), delay=60))
     reports = []
