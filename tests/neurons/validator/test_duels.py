@@ -27,6 +27,7 @@ from protocol.errors import InputError
 from protocol.rpc.admission import Admission
 from protocol.synapse import Message
 from tests.chats import conversations, write_chats
+from tests.generation import until
 from tests.network import serving
 from tests.neurons.corpus.samples import numbered, write_text
 from tests.peers import UNSEEN_TEXT, Honest, Librarian
@@ -194,6 +195,8 @@ async def test_after_waiting_for_a_domains_text_it_asks_the_servers_of_that_time
     network, tmp_path, log, monkeypatch
 ):
     monkeypatch.setattr(dealer, "WAIT_SECONDS", 0.05)
+    tries, deal = [], dealer.Dealer._deal
+    monkeypatch.setattr(dealer.Dealer, "_deal", lambda own, keys: tries.append(list(keys)) or deal(own, keys))
     early, small = await network.serve(Honest()), write_text(tmp_path / "small/a.txt", ["Far too little."])
     domains = ["--dataset.domains", f"big={network.text}", f"small={small.parent}"]
     step = asyncio.create_task(network.validator(*QUICK, *domains, reuse=False).step())
@@ -201,7 +204,7 @@ async def test_after_waiting_for_a_domains_text_it_asks_the_servers_of_that_time
         await asyncio.sleep(0.05)
     network.membership.withdraw(early.hotkey)
     late = await network.serve(Honest())
-    await asyncio.sleep(0.2)
+    await until(lambda: [late.key] in tries)
     write_text(small.with_name("b.txt"), numbered("q", 4, 400))
     report = await step
     assert [(peer["hotkey"], peer["status"]) for peer in report["peers"]] == [(late.key, "ok")]
