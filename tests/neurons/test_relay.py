@@ -154,7 +154,7 @@ async def test_a_server_waits_with_one_line_for_a_relay_that_is_absent_and_one_t
 
 @pytest.mark.parametrize("says", [b"", b"HTTP/1.1 400 Bad Request\r\n\r\n", b"SSH-2.0-\xff\r\n" + bytes(99)])
 async def test_a_server_outlives_another_program_at_its_relays_address(warnings, monkeypatch, says):
-    monkeypatch.setattr(tunnel, "LOGIN_SECONDS", 0.1)
+    monkeypatch.setattr(tunnel, "LOGIN_SECONDS", 10 if says.startswith(b"SSH") else 0.1)
     writers = []
     async with await asyncio.start_server(
         lambda _, w: writers.append(w) or w.write(says), "127.0.0.1"
