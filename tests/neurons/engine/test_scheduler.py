@@ -129,6 +129,7 @@ async def test_scoring_takes_the_cache_from_generation_and_they_share_passes_whe
     monkeypatch.setattr(
         model, "step_together", lambda steps: (passes.append(len(steps)), step_together(steps))
     )
+    monkeypatch.setattr("neurons.engine.worker.REST", 0)  # a slow read could rest through the whole stream
     monkeypatch.setattr(model.tokenizer, "eos", None)
     monkeypatch.setattr(model.tokenizer, "ends", frozenset())
     targets, width = [model.tokenizer.encode(" and so on, and on")], model.tokenizer.vocabulary.width
