@@ -143,6 +143,10 @@ def test_a_fused_step_that_disagrees_with_the_model_or_raises_is_not_used(tmp_pa
 
 
 def test_pages_are_used_again_with_no_trace_and_go_with_the_last_decoder(tmp_path):
+    def caches():
+        return [each for each in gc.get_objects() if type(each) is cache.PagedCache]
+
+    others = caches()  # of earlier tests, and held so that none is collected meanwhile
     plain = saved(tmp_path, "llama")
     model = served(tmp_path)
     lasting, brief = (finish(model.prefill([[7] * length], 256)) for length in (1, 200))
@@ -153,7 +157,7 @@ def test_pages_are_used_again_with_no_trace_and_go_with_the_last_decoder(tmp_pat
     assert sorted(lasting.cache.free) == sorted(pages)
     assert worst_error(model, plain, [[2, 3]]) < 1e-4
     del lasting
-    assert not [each for each in gc.get_objects() if type(each) is cache.PagedCache]
+    assert len(caches()) == len(others)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mamba"])
