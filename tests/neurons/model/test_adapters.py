@@ -124,6 +124,7 @@ def test_an_adapter_trained_through_the_multimodal_class_scores_as_it_did_there(
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision | {"depth": 1})
     whole = transformers.AutoModelForImageTextToText
+    torch.manual_seed(0)
     whole.from_config(config).save_pretrained(base := tmp_path / "base")
     byte_tokenizer().save_pretrained(base)
     served = Pair(tmp_path / "adapter")
