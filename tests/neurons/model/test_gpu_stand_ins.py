@@ -189,7 +189,7 @@ def test_the_first_start_frees_the_loaded_weights_with_no_help_from_the_collecto
     gpus, llama, tmp_path, monkeypatch, adapted
 ):
     name = with_adapter(llama[0], tmp_path / "adapter").name if adapted else llama[0]
-    loaded, choose = [], loading.choose
+    loaded, choose, timed = [], loading.choose, tuning.time_kernels
 
     def watch(runner, found, *rest):
         loaded.extend(weakref.ref(layer.weight.untyped_storage()) for layer in found)
@@ -197,6 +197,8 @@ def test_the_first_start_frees_the_loaded_weights_with_no_help_from_the_collecto
 
     gpus()
     monkeypatch.setattr(loading, "choose", watch)
+    # Where bfloat16 is the faster, it rightly uses these weights where they lie.
+    monkeypatch.setattr(tuning, "time_kernels", lambda *args: timed(*args) | {kernels.FLOAT16.name: 0})
     gc.disable()
     try:
         model = load_model(str(name), Compute(autocast=True))
