@@ -29,8 +29,8 @@ async def start():
         urls = [str(url) for url in await through.p2p.get_visible_maddrs()] if through else []
         if stock:
             quiet = {"auto_nat": False, "nat_port_map": False, "use_relay": False}
-            p2p = await P2P.create(urls, check_if_identity_free=False, **quiet)
-            running.append(await DHTNode.create(p2p, claims or id_of(p2p.peer_id), urls))
+            p2p = await P2P.create(urls, check_if_identity_free=False, startup_timeout=60, **quiet)
+            running.append(await DHTNode.create(p2p, claims or id_of(p2p.peer_id), urls, wait_timeout=60))
             return running[-1]
         running.append(node := await DhtNode.start(RecordStore(charter)))
         for url in urls:
