@@ -88,9 +88,10 @@ async def test_a_replay_is_refused_at_once_after_a_restart_and_elsewhere():
 )
 async def test_clocks_may_differ_by_seconds_and_not_by_minutes(monkeypatch, offset, complaint):
     async with serving(Honest()) as server:
-        with monkeypatch.context() as patch:
-            patch.setattr(auth, "time", SimpleNamespace(time=lambda: time.time() + offset))
-            request = await signed(server)
+        now = time.time()
+        monkeypatch.setattr(auth, "time", SimpleNamespace(time=lambda: now + offset))
+        request = await signed(server)
+        monkeypatch.setattr(auth, "time", SimpleNamespace(time=lambda: now))
         status, detail = await raw(server, "Forward", request.SerializeToString())
         assert complaint in detail if complaint else status == grpc.StatusCode.OK
 
