@@ -110,8 +110,10 @@ async def test_a_quota_is_charged_the_bytes_of_the_text_and_outlives_a_restart(p
 
 
 async def test_a_kill_in_mid_stream_gives_nothing_back(path, tmp_path):
-    async with vendor(path, 5_000) as (server, line), line.stream(server.service.vocabulary, size=3_000):
-        shutil.copy(path, tmp_path / "killed.sqlite")
+    async with vendor(path, 5_000) as (server, line):
+        async with line.stream(server.service.vocabulary, size=3_000):
+            shutil.copy(path, tmp_path / "killed.sqlite")
+        await until(lambda: not server.admission.streams)
     assert read_usage(tmp_path / "killed.sqlite")[0]["quota_left"] == 5_000 - 3_072
     assert read_usage(path)[0]["quota_left"] == 5_000
 
