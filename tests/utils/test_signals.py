@@ -16,7 +16,7 @@ except BaseException:
     os.abort()
 """
 MAIN = """
-import signal, sys, time
+import os, signal, sys, time
 from utils.signals import stoppable
 
 def work():
@@ -26,7 +26,7 @@ def work():
 
 def setitimer(which, seconds, real=signal.setitimer):
     if seconds:
-        print("waiting", flush=True)
+        os.write(1, b"waiting ")
     return real(which, seconds)
 
 signal.setitimer = setitimer
