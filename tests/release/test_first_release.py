@@ -179,7 +179,8 @@ def test_the_history_gives_every_point(folder):
 
 def unsent(text, **options):
     """The bytes that a sender of this home can still have of it."""
-    with Sampler(ValidatorDataset(path=[text]), reuse=False, **options) as sampler:
+    seed = None if "folder" in options else 1  # a stored place goes on with its own
+    with Sampler(ValidatorDataset(path=[text], seed=seed), reuse=False, **options) as sampler:
         return sum(row.size for row in sampler.domains[""].pool(RowRequest(0, 0, 10_000, 48, 48)))
 
 
