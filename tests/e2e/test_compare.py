@@ -71,7 +71,7 @@ def test_a_killed_server_has_failed_the_others_finish_and_anyone_can_verify_it(t
         ]
         done = run(
             *("logitnet", "compare", *map(entrant, servers), "models.py:Uniform", "--dataset.path=text.txt"),
-            *(*ROWS, "--stream.rows=32", "--output=result.json", "--html=result.html"),
+            *(*ROWS, "--dataset.seed=1", "--stream.rows=32", "--output=result.json", "--html=result.html"),
         )
     assert done.returncode == 0, done.stderr
     result = json.loads((tmp_path / "result.json").read_text())
