@@ -31,6 +31,13 @@ def id_of(peer: Any) -> Key:
     return DHTID.generate(source=peer.to_bytes())  # type: ignore[no-any-return]
 
 
+class _AwaitedCalls(dict[Any, "asyncio.Future[bytes]"]):
+    """hivemind's reader dies of a reply to a call that has just been cancelled, so it must not find one."""
+
+    def __contains__(self, call: object) -> bool:
+        return super().__contains__(call) and not self[call].done()
+
+
 class DhtNode:
     def __init__(self, dht: Any, store: RecordStore) -> None:
         self.store, self.p2p = store, dht.p2p
@@ -52,6 +59,7 @@ class DhtNode:
             startup_timeout=60,
             **listening,
         )
+        p2p._client.control._pending_calls = _AwaitedCalls()
         dht = await DHTNode.create(
             p2p,
             node_id=id_of(p2p.peer_id),

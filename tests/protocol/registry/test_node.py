@@ -10,6 +10,7 @@ pytest.importorskip("hivemind")
 from hivemind.dht.node import DHTNode
 from hivemind.dht.storage import DictionaryDHTValue
 from hivemind.p2p import P2P
+from hivemind.p2p.p2p_daemon_bindings import control as hivemind_control
 
 from protocol.identity import Hotkey
 from protocol.network import work
@@ -202,3 +203,23 @@ def test_weights_take_room_only_if_their_validator_is_staked():
     store = RecordStore(network.charter)
     assert not store.add(network.weights(Hotkey.generate(), {}))
     assert store.add(network.weights(network.validators[0], {}))
+
+
+@pytest.mark.slow
+async def test_a_reply_that_comes_as_its_call_is_given_up_does_not_end_the_peer(start, monkeypatch):
+    first = await start(None)
+    second, replied = await start(None, first), asyncio.Event()
+    control, url = second.p2p._client.control, str((await first.p2p.get_visible_maddrs())[0])
+    read = hivemind_control.read_pbmsg_safe
+
+    async def read_at_the_deadline(stream, message):
+        await read(stream, message)
+        if asyncio.current_task() is second.daemon_link and control._pending_calls and not replied.is_set():
+            meeting.cancel()
+            replied.set()
+
+    monkeypatch.setattr(hivemind_control, "read_pbmsg_safe", read_at_the_deadline)
+    while not replied.is_set():  # the read that is under way is not the patched one
+        await asyncio.wait([meeting := asyncio.create_task(second.meet(url))])
+    assert meeting.cancelled() and not second.daemon_link.done()
+    assert await second.meet(url) == 0
