@@ -57,8 +57,8 @@ def on_stop(handler: Callable[[], None]) -> Iterator[None]:
 
 
 def _is_importing(frame: FrameType | None) -> bool:
-    files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-    return "<frozen importlib._bootstrap>" in files
+    """A user's model file is run by another way, since it may take minutes to load its weights."""
+    return any(each.f_code.co_name == "_find_and_load" for each, _ in traceback.walk_stack(frame))
 
 
 def _interrupt() -> None:

@@ -68,7 +68,7 @@ class Referee:
         self._room = min(terms.max_bytes, *(each.allowance for each in entrants))  # left to show an entrant
         self._quiz_room = self._room / (1 + terms.has_text)
         self._limit: Limit = "bytes" if self._room == terms.max_bytes else "quota"
-        self._text_met_limit = self._quiz_met_limit = False
+        self._text_met_limit = self._quiz_met_limit = self._text_was_refused = False
         self._standings = Standings(self.outcome("interrupted")[0])
         self._dealing, self._saving = asyncio.Lock(), asyncio.Lock()
 
@@ -99,7 +99,7 @@ class Referee:
         limited = (self._text_met_limit and self._text_needs()) or (
             self._quiz_met_limit and self._wants_questions()
         )
-        return "limit" if limited else "text"
+        return "limit" if limited or self._text_was_refused else "text"
 
     def outcome(self, stopped: Stop) -> tuple[Result, list[Detail]]:
         """The signed result so far, and its rows."""
@@ -141,7 +141,7 @@ class Referee:
                 under_way.popleft()
             else:  # its number is spent, so no other can follow it
                 self._abandon()
-                self._text_met_limit = True
+                self._text_met_limit = self._text_was_refused = True
         return len(self._challenges) > before
 
     def _abandon(self) -> None:
@@ -166,6 +166,8 @@ class Referee:
         under_way = self._under_way
         domains, dealt, wanted = len(self._pools.domains), sum(len(each.rows) for each in under_way), 0
         for need in self._text_needs():
+            if need.measure.part not in ("", *self._pools.domains):  # the last of its text is under way
+                continue
             least = min(VERDICT_ROWS, need.measure.supply or VERDICT_ROWS) - need.rows
             more = min(GROWTH * need.rows, max(LEAST_ROWS, 1.1 * (need.needed or math.inf) - need.rows))
             wanted = max(

@@ -57,3 +57,10 @@ def test_signals_are_handled_before_any_library_is_imported():
     code = "import sys; known = set(sys.modules); import neurons.cli; print(*set(sys.modules) - known)"
     loaded = {name.partition(".")[0] for name in run(sys.executable, "-c", code).stdout.split()}
     assert loaded - sys.stdlib_module_names == {"neurons", "protocol", "utils"}
+
+
+@pytest.mark.slow
+def test_a_model_file_that_is_slow_to_load_is_stopped_at_once(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\nprint('loading', flush=True)\ntime.sleep(300)")
+    with Process(tmp_path / "log", "logitnet", "check", f"{tmp_path}/slow.py:Model") as check:
+        assert check.wait_for("loading").stop() == 1

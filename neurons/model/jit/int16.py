@@ -5,14 +5,16 @@ under 2³¹, so by the Cauchy-Schwarz inequality no sum overflows. A row's resul
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import torch
 from llvmlite import ir
 from torch import Tensor
-from torch.nn.functional import pad
 
 from neurons.model.jit.compiler import FLOAT, INT16, INT32, LANES, ROUNDER, Code, Compiled, Value
+
+Panel = tuple[Tensor, Tensor | None]  # some of a layer's weights [outputs, inputs], and their bias
 
 INPUT_LENGTH, WEIGHT_LENGTH = 32_500, 65_000  # with room for the rounding of 250,000 numbers
 LARGEST = 32_767
@@ -21,35 +23,36 @@ TILE_ROWS, TILE_VECTORS = 4, 2  # of outputs, whose sums stay in registers
 
 
 class Int16Linear:
-    """A panel of weights, in strips of one tile's outputs: [strips, pairs of inputs, outputs, a pair]."""
+    """Weights in strips of one tile's outputs: [strips, pairs of inputs, outputs, a pair]."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, lanes: int = LANES) -> None:
-        (self.outputs, self.inputs), width = weight.shape, TILE_VECTORS * lanes
-        spare = -self.outputs % width
-        pairs = torch.zeros(self.outputs + spare, -(-self.inputs // 2), dtype=torch.int32)
-        scales = torch.zeros(len(pairs), dtype=torch.float32)
-        _packing_kernel()(weight.float().contiguous(), self.outputs, self.inputs, pairs, scales)
-        strips = pairs.unflatten(0, (-1, width)).mT.contiguous()
-        biases = torch.zeros_like(scales) if bias is None else pad(bias.float(), (0, spare))
-        self.kernel, self.packed = _product_kernel(lanes), (strips, scales, biases, self.outputs)
+    def __init__(self, shape: Sequence[int], panels: Iterable[Panel], lanes: int = LANES) -> None:
+        """Each panel but the last has a multiple of 32 outputs, so that it ends with a strip."""
+        (self._outputs, self._inputs), width = shape, TILE_VECTORS * lanes
+        count, depth, start = -(-self._outputs // width), -(-self._inputs // 2), 0
+        strips = torch.empty(count, depth, width, dtype=torch.int32)
+        scales, biases = torch.zeros(2, count * width, dtype=torch.float32)
+        for weight, bias in panels:
+            own = slice(start, start := start + len(weight))
+            pairs = strips.new_zeros(-(-len(weight) // width), width, depth)
+            _packing_kernel()(weight.float().contiguous(), *weight.shape, pairs, scales[own])
+            strips[own.start // width :][: len(pairs)] = pairs.mT
+            biases[own] = 0 if bias is None else bias.detach()
+        self._kernel, self._packed = _product_kernel(lanes), (strips, scales, biases, self._outputs)
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None) -> Self:
+        return cls(weight.shape, [(weight, bias)])
 
     def __call__(self, x: Tensor) -> Tensor:
-        return multiply([self], x)
-
-
-def multiply(panels: Sequence[Int16Linear], x: Tensor) -> Tensor:
-    """The outputs of all the panels, side by side."""
-    inputs, outputs = panels[0].inputs, sum(panel.outputs for panel in panels)
-    if x.shape[-1] != inputs or not x.is_cpu:  # the kernel would read what is not there
-        raise RuntimeError(f"a layer of {inputs} inputs on the CPU was given {tuple(x.shape)} on {x.device}")
-    x, rows = x.float().contiguous(), x.numel() // inputs
-    y = x.new_empty(*x.shape[:-1], outputs)
-    scratch = x.new_empty(rows * (inputs // 2 + 2))  # for the scales of x, and then its pairs
-    start = y.data_ptr()
-    for panel in panels if rows else ():
-        panel.kernel(x, rows, inputs, scratch, *panel.packed, start, outputs)
-        start += panel.outputs * y.itemsize
-    return y
+        inputs = self._inputs
+        if x.shape[-1] != inputs or not x.is_cpu:  # the kernel would read what is not there
+            raise RuntimeError(f"a layer of {inputs} inputs on the CPU got {tuple(x.shape)} on {x.device}")
+        x, rows = x.float().contiguous(), x.numel() // inputs
+        y = x.new_empty(*x.shape[:-1], self._outputs)
+        if rows:
+            scratch = x.new_empty(rows * (inputs // 2 + 2))  # for the scales of x, and then its pairs
+            self._kernel(x, rows, inputs, scratch, *self._packed, y)
+        return y
 
 
 @functools.cache
@@ -62,7 +65,7 @@ def _packing_kernel() -> Compiled:
 @functools.cache
 def _product_kernel(lanes: int) -> Compiled:
     code, width, floats = Code(), TILE_VECTORS * lanes, ir.VectorType(FLOAT, lanes)
-    x, rows, inputs, x_scales, strips, scales, biases, outputs, y, stride = code.arguments(10)
+    x, rows, inputs, x_scales, strips, scales, biases, outputs, y = code.arguments(9)
     x_pairs = code.address(x_scales, FLOAT, rows)
     _quantise(code, INPUT_LENGTH, x, rows, inputs, x_pairs, x_scales)
     code.barrier()
@@ -83,7 +86,7 @@ def _product_kernel(lanes: int) -> Compiled:
                     code.fmul(code.sitofp(total, floats), scale), code.read(biases, floats, column)
                 )
                 code.write_first(
-                    code.sub(outputs, column), result, code.address(y, FLOAT, (row, stride), column)
+                    code.sub(outputs, column), result, code.address(y, FLOAT, (row, outputs), column)
                 )
     return Compiled(code)
 

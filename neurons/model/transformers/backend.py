@@ -18,7 +18,7 @@ from neurons.model.devices import free_bytes, is_out_of_memory
 from neurons.model.tokenizer import Tokenizer
 from neurons.model.transformers.decoder import CachedDecoder
 from neurons.model.transformers.fused.architectures import join_projections
-from neurons.model.transformers.fused.decoder import SHORT_ROW, FusedRunner
+from neurons.model.transformers.fused.decoder import FusedRunner
 from neurons.model.transformers.joined import JoinedDecoder, can_join, step_joined
 from neurons.model.transformers.probe import probe_ids
 from neurons.model.transformers.runner import ModelRunner, PaddedBatch
@@ -128,7 +128,7 @@ class TransformersBackend(Backend):
         groups = [[windows[at] for at in group] for group in runner.groups([len(w.ids) for w in windows])]
         cache = self._fused and self._fused.new_cache()
         for done, group in enumerate(groups):
-            if self._fused and cache and len(group[0].ids) <= SHORT_ROW:
+            if self._fused and cache and len(group[0].ids) <= self._fused.short_row:
                 slices = self._fused.wanted_states(cache, group)
             else:
                 slices = _wanted_states(runner, group)

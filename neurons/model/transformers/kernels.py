@@ -1,23 +1,19 @@
 """Ways to multiply by a linear layer's weights. Each takes float32 and gives float32."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from neurons.model.jit import int16
+from neurons.model.jit.int16 import Int16Linear, Panel
 
 Multiply = Callable[[Tensor], Tensor]
 PANEL = 4 << 20  # weights that fit a CPU's cache
 _TYPICAL_ROWS = 16  # a hint for oneDNN's layout; any number of rows works
-
-
-def _side_by_side(panels: Sequence[Multiply], x: Tensor) -> Tensor:
-    return torch.cat([panel(x) for panel in panels], -1)
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,8 @@ class Kernel:
     arithmetic: torch.dtype = torch.float32
     panel: int | None = None  # the most weights to give it at once
     packs: bool = False  # into memory of its own; any other uses weights of its dtype where they lie
-    join: Callable[[Sequence[Any], Tensor], Tensor] = _side_by_side  # multiplies by several prepared panels
+    # For one that packs a layer's panels into one piece: from the layer's shape, and those.
+    join: Callable[[Sequence[int], Iterable[Panel]], Multiply] | None = None
 
     @property
     def rounds(self) -> bool:
@@ -82,7 +79,7 @@ PLAIN = Kernel("float32", _cast(torch.float32))
 PACKED = Kernel("packed float32", _onednn(torch.float32), packs=True)
 # FBGEMM reads all its weights again for every six rows, so they must fit the CPU's cache.
 HALF_WEIGHTS = Kernel("float16 weights", _fbgemm, torch.float16, panel=PANEL, packs=True)
-INT16 = Kernel("int16", int16.Int16Linear, torch.int16, torch.int16, PANEL, packs=True, join=int16.multiply)
+INT16 = Kernel("int16", Int16Linear.of, torch.int16, torch.int16, PANEL, packs=True, join=Int16Linear)
 PACKED_BFLOAT16 = Kernel(
     "packed bfloat16", _onednn(torch.bfloat16), torch.bfloat16, torch.bfloat16, packs=True
 )
@@ -99,7 +96,8 @@ def candidates(device: torch.device, precision: str) -> list[Kernel]:
         exact = [PLAIN, PACKED] if _works(PACKED, device) else [PLAIN]
         bfloat16 = [PACKED_BFLOAT16] if _works(PACKED_BFLOAT16, device) else []
         float16 = [HALF_WEIGHTS] if _works(HALF_WEIGHTS, device) else []
-        integers = [INT16] if _works(INT16, device) else []
+        is_suited = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        integers = [INT16] if is_suited and _works(INT16, device) else []
     else:
         exact, float16, integers = [PLAIN], [FLOAT16], []
         bfloat16 = [BFLOAT16] if _works(BFLOAT16, device) else []

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
 from neurons.model.devices import free_bytes
+from neurons.model.jit.int16 import Panel
 from neurons.model.memory import give_back, trim_heap
 from neurons.model.transformers.kernels import PANEL, PLAIN, Kernel, Multiply, one_thread
 from neurons.model.transformers.runner import HEAD, Focus, ModelRunner
@@ -44,18 +44,20 @@ class Layer:
         return cls(name, module.weight.T if type(module) is Conv1D else module.weight, module.bias)
 
     def prepare(self, kernel: Kernel) -> Multiply:
+        if kernel.join:
+            return kernel.join(self.weight.shape, self._panels(kernel, kernel.panel))
         panels = []
         for panel in self._panels(kernel, kernel.panel):
             panels.append(kernel.prepare(*panel))
             if len(panels) % 2 == 0:  # only a large layer has several
                 trim_heap()
-        return panels[0] if len(panels) == 1 else partial(kernel.join, panels)
+        return panels[0] if len(panels) == 1 else lambda x: torch.cat([panel(x) for panel in panels], -1)
 
     def imitate(self, kernel: Kernel) -> Multiply:
         """A slow stand-in for `prepare`, which holds no second copy of the weights."""
         return lambda x: torch.cat([kernel.imitate(x, *panel) for panel in self._panels(kernel, PANEL)], -1)
 
-    def _panels(self, kernel: Kernel, most: int | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _panels(self, kernel: Kernel, most: int | None) -> Iterator[Panel]:
         outputs, inputs = self.weight.shape
         rows = max(32, most // inputs // 32 * 32) if most else outputs
         centre = None

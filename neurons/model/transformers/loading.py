@@ -12,6 +12,7 @@ from neurons.config.common import Compute
 from neurons.model.backend import LOSS_BUDGET
 from neurons.model.devices import free_bytes, gpus_named, is_device_error, is_out_of_memory, pick_device
 from neurons.model.failures import first_line
+from neurons.model.jit.compiler import can_compile
 from neurons.model.transformers.backend import TransformersBackend
 from neurons.model.transformers.checkpoint import Checkpoint
 from neurons.model.transformers.fused.architectures import join_projections
@@ -129,6 +130,10 @@ def _tuning_for(name: str, runner: ModelRunner, tokenizer: HubTokenizer, precisi
     layers = linear_layers(runner)
     if not worth_measuring(layers, precision):
         return Tuning()
+    if runner.device.type == "cpu" and not can_compile():
+        logger.warning(
+            f"{name} runs more slowly: this process may not compile kernels, or torch has no OpenMP."
+        )
     path = tuning_file(runner, precision)
     tuning = read_tuning(path)
     if tuning is None:

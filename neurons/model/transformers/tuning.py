@@ -31,6 +31,7 @@ from protocol.storage import home, write_atomic
 LEAST_GAIN = 1.05  # a smaller gain could be noise
 EXACT_BUDGET = 1e-4  # nats a token, for the figures that settle close contests
 LEAST_WIDTH = 128  # below this, calling a kernel takes longer than running it
+PROBE_SHORT_ROW = 96  # tokens, so that the probe's longest row is read as a long one is
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,11 @@ def _narrowest_cache(
 ) -> tuple[str | None, float]:
     """The cache on which the fused step predicts as the model does, if there is one, and the loss with it."""
     for name in ["float32"] if precision == "float32" else CACHE_DTYPES:
-        fused = FusedRunner.of(runner, name)
+        if not (fused := FusedRunner.of(runner, name)):
+            break
+        fused.short_row = PROBE_SHORT_ROW
         with suppress(*MISFITS):
-            if fused and (found := probe.decoding_loss(fused.prefill)) < 2 * loss + EXACT_BUDGET:
+            if (found := probe.decoding_loss(fused.prefill)) < 2 * loss + EXACT_BUDGET:
                 return name, max(loss, found)
     return None, loss
 

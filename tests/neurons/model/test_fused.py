@@ -13,7 +13,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from neurons.config.common import Compute
 from neurons.model.backend import Step
 from neurons.model.loading import load_model
-from neurons.model.transformers import backend, half_weights, kernels, loading, tuning
+from neurons.model.transformers import half_weights, kernels, loading, tuning
 from neurons.model.transformers.fused import architectures, cache, decoder
 from protocol.errors import InputError
 from tests.support import ROOT
@@ -98,7 +98,7 @@ def test_streams_that_step_together_predict_as_a_plain_pass_does(tmp_path, name,
 
 @pytest.mark.parametrize("name", FUSED)
 def test_whole_rows_are_predicted_as_by_a_plain_pass_whichever_step_reads_them(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(backend, "SHORT_ROW", SHORT_ROW)
+    monkeypatch.setattr(decoder, "SHORT_ROW", SHORT_ROW)
     plain, model = saved(tmp_path, FUSED[name][0], **FUSED[name][1]), served(tmp_path)
     model.runner.slice_tokens = 70
     random, keeps = np.random.default_rng(0), [1, 32, 5, 1, 96, 20, 150, 2]
@@ -140,6 +140,13 @@ def test_a_fused_step_that_disagrees_with_the_model_or_raises_is_not_used(tmp_pa
     plain = saved(tmp_path, "llama")
     model = served(tmp_path)
     assert not model.shares_steps and worst_error(model, plain, [[3, 20]]) < 1e-4
+
+
+def test_a_fused_step_that_takes_a_long_rows_cache_wrongly_is_not_used(tmp_path, monkeypatch):
+    store = cache.PagedCache.store
+    monkeypatch.setattr(cache.PagedCache, "store", lambda own, keys, values: store(own, values, keys))
+    saved(tmp_path, "llama")
+    assert not served(tmp_path).shares_steps
 
 
 def test_pages_are_used_again_with_no_trace_and_go_with_the_last_decoder(tmp_path):
@@ -207,4 +214,4 @@ print(served(sys.argv[1]).shares_steps)
     denied = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, cwd=ROOT)
     if denied.returncode == 77:
         pytest.skip("this kernel cannot forbid executable memory")
-    assert denied.stdout == "False\n", denied.stderr
+    assert denied.stdout == "False\n" and "runs more slowly" in denied.stderr, denied.stderr

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from neurons.model.jit.attention import PAGE, Shape
-from neurons.model.jit.int16 import Int16Linear, multiply
+from neurons.model.jit.int16 import Int16Linear
 from neurons.model.transformers.fused.cache import PagedAttention, PagedCache
 
 
@@ -28,14 +28,14 @@ def assert_near(found, x, weight, bias):
 def test_integers_multiply_matrices_of_any_shape(lanes):
     for rows, inputs, outputs in np.random.default_rng(0).integers(1, [12, 200, 70], (60, 3)).tolist():
         x, weight, bias = torch.randn(inputs, rows).T, torch.randn(outputs, inputs), torch.randn(outputs)
-        assert_near(Int16Linear(weight, bias, lanes)(x), x, weight, bias)
+        assert_near(Int16Linear(weight.shape, [(weight, bias)], lanes)(x), x, weight, bias)
 
 
-def test_panels_write_side_by_side_and_no_further():
-    x, weight = torch.randn(2, 3, 40), torch.randn(61, 40)
-    panels = [Int16Linear(part, None) for part in weight.split([19, 1, 41])]
-    assert_near(multiply(panels, x), x, weight, 0)
-    assert multiply(panels, x[:0]).shape == (0, 3, 61)
+def test_panels_make_one_layer():
+    x, weight, bias = torch.randn(2, 3, 40), torch.randn(99, 40), torch.randn(99)
+    layer = Int16Linear(weight.shape, zip(weight.split([64, 32, 3]), bias.split([64, 32, 3]), strict=True))
+    assert_near(layer(x), x, weight, bias)
+    assert layer(x[:0]).shape == (0, 3, 99)
 
 
 @pytest.mark.parametrize("inputs", [1, 2, 3, 4, 5, 576, 28_672])
@@ -43,13 +43,13 @@ def test_no_sum_overflows_where_a_row_meets_itself(inputs):
     rows = torch.cat([torch.ones(1, inputs), torch.eye(1, inputs), torch.rand(6, inputs)])
     x = torch.cat([rows * 1e6, rows * -1e-6, rows * 0])
     expected = x.double() @ rows.double().T
-    torch.testing.assert_close(Int16Linear(rows, None)(x).double(), expected, rtol=0.01, atol=1e-12)
+    torch.testing.assert_close(Int16Linear.of(rows, None)(x).double(), expected, rtol=0.01, atol=1e-12)
 
 
 def test_a_row_gets_the_same_bits_beside_any_others():
     x, layer = (
         torch.randn(9, 333) * torch.logspace(-3, 3, 9)[:, None],
-        Int16Linear(torch.randn(50, 333), None),
+        Int16Linear.of(torch.randn(50, 333), None),
     )
     assert torch.equal(layer(x), torch.stack([layer(row) for row in x]))
 
@@ -58,12 +58,12 @@ def test_a_row_gets_the_same_bits_beside_any_others():
 def test_a_broken_number_spoils_its_own_row_or_column_alone(broken):
     x, weight = torch.randn(5, 30), torch.randn(20, 30)
     x[1, 7] = weight[3, 29] = broken
-    assert torch.equal(Int16Linear(weight, None)(x).isfinite(), (x @ weight.T).isfinite())
+    assert torch.equal(Int16Linear.of(weight, None)(x).isfinite(), (x @ weight.T).isfinite())
 
 
 def test_an_input_of_another_width_is_refused():
-    with pytest.raises(RuntimeError, match=r"30 inputs on the CPU was given \(2, 29\)"):
-        Int16Linear(torch.ones(4, 30), None)(torch.ones(2, 29))
+    with pytest.raises(RuntimeError, match=r"30 inputs on the CPU got \(2, 29\)"):
+        Int16Linear.of(torch.ones(4, 30), None)(torch.ones(2, 29))
 
 
 def attend(shape, dtype, joined):

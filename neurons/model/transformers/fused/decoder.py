@@ -28,6 +28,7 @@ class FusedRunner:
     def __init__(self, runner: ModelRunner, architecture: Architecture, dtype: torch.dtype) -> None:
         self._runner, self._architecture, self._dtype = runner, architecture, dtype
         self.cache_bytes_per_token = runner.cache_bytes_per_token * dtype.itemsize // 4
+        self.short_row = SHORT_ROW
         # Only the decoders hold the cache, so its memory goes when the last of them does.
         self._caches: weakref.WeakSet[PagedCache] = weakref.WeakSet()
 
@@ -45,7 +46,7 @@ class FusedRunner:
         runner, cache = self._runner, next(iter(self._caches), None) or self.new_cache()
         self._caches.add(cache)
         decoder = PagedDecoder(self, cache, [len(row) for row in rows])
-        short = {at: row for at, row in enumerate(rows) if len(row) <= SHORT_ROW}
+        short = {at: row for at, row in enumerate(rows) if len(row) <= self.short_row}
         long = [at for at in range(len(rows)) if at not in short]
         states: dict[int, Tensor] = {}
         for owners, _, found in self._read(decoder, short):
