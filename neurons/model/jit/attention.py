@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 from llvmlite import ir
 
-from neurons.model.jit.compiler import FLOAT, INDEX, INT32, ROUNDER, Code, Compiled, Value, converts_halves
+from neurons.model.jit.compiler import FLOAT, INDEX, INT32, Code, Compiled, Value, converts_halves
 
 PAGE = 32  # tokens
-LEAST_EXPONENT = -80.0  # of two; less is as good as nothing, and would soon be a slow subnormal number
 SCORES = ir.VectorType(FLOAT, PAGE)
 
 
@@ -25,6 +24,11 @@ class Shape:
     def group(self) -> int:
         """The heads that share keys and values."""
         return self.heads // self.kv_heads
+
+    @property
+    def all_heads(self) -> int:
+        """Of queries, keys and values together."""
+        return self.heads + 2 * self.kv_heads
 
 
 @functools.cache
@@ -125,8 +129,8 @@ class _Writer:
         code, before = self.code, self.code.load(top)
         best = code.extern(f"llvm.vector.reduce.fmax.v{PAGE}f32", FLOAT, scores)
         code.store(best := code.extern("llvm.maxnum.f32", FLOAT, best, before), top)
-        weights = _exp(code, code.fsub(scores, code.splat(best, PAGE)))
-        decay = code.extract_element(_exp(code, code.splat(code.fsub(before, best), 1)), INT32(0))
+        weights = code.exp(code.fsub(scores, code.splat(best, PAGE)))
+        decay = code.extract_element(code.exp(code.splat(code.fsub(before, best), 1)), INT32(0))
         added = code.extern(
             f"llvm.vector.reduce.fadd.v{PAGE}f32", FLOAT, code.fmul(code.load(total), decay), weights
         )
@@ -145,24 +149,10 @@ class _Writer:
         return keys, code.index(keys, self._values_offset)
 
     def _input(self, row: Value, head: Value, at: Value) -> Value:
-        size, heads = self.shape.head_size, self.shape.heads + 2 * self.shape.kv_heads
+        size, heads = self.shape.head_size, self.shape.all_heads
         return self.code.read(self.joined, FLOAT, (row, heads * size), (head, size), at)
 
     def _cached(self, floats: ir.VectorType, *terms: Value) -> Value:
         return self.code.fpext(
             self.code.read(self.cache, ir.VectorType(self.kind, floats.count), *terms), floats
         )
-
-
-def _exp(code: Code, x: Value) -> Value:
-    """For x ≤ 0, as 2ⁿ times a Taylor series, to float32's precision. NaN stays NaN."""
-    floats, ints = x.type, ir.VectorType(INT32, x.type.count)
-    x = code.fmul(x, floats(math.log2(math.e)))
-    x = code.select(code.fcmp_ordered("<", x, floats(LEAST_EXPONENT)), floats(LEAST_EXPONENT), x)
-    shifted = code.fadd(x, floats(ROUNDER))
-    rest, series = code.fsub(x, code.fsub(shifted, floats(ROUNDER))), floats(0.0)
-    for power in range(6, -1, -1):
-        term = floats(math.log(2) ** power / math.factorial(power))
-        series = code.fadd(code.fmul(series, rest, flags=["contract"]), term, flags=["contract"])
-    exponent = code.shl(code.add(code.bitcast(shifted, ints), ints(127)), ints(23))
-    return code.fmul(series, code.bitcast(exponent, floats))

@@ -1,8 +1,10 @@
 """Writing a kernel as LLVM's IR, compiling it for this CPU, and running it on torch's own threads."""
 
 import ctypes
+import itertools
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,8 +17,10 @@ Value = Any  # of the IR; where one is taken, a Python int stands for a constant
 INDEX, INT32, INT16, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # floats in a vector
 ROUNDER = 1.5 * 2**23  # added to a float32, it leaves the nearest integer in the sum's low bits
+MOST_EXPONENT = 80.0  # of two; far past it, products would be infinite, or slow subnormal numbers
 
 _POINTER, _VOID = ir.PointerType(), ir.VoidType()
+_SLOTS = 16  # in a call's frame: for its arguments, and for each thread's count of work in each parallel loop
 _LLVM = threading.Lock()  # layers are packed side by side
 
 
@@ -26,6 +30,7 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
     def __init__(self) -> None:
         function = ir.Function(ir.Module(), ir.FunctionType(_VOID, [_POINTER]), "kernel")
         super().__init__(function.append_basic_block())
+        self._parallel_loops = itertools.count()
 
     def arguments(self, count: int) -> list[Value]:
         return [self.read(self.function.args[0], INDEX, at) for at in range(count)]
@@ -85,6 +90,20 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         signature = ir.FunctionType(result or _VOID, [value.type for value in values])
         return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), values)
 
+    def exp(self, x: Value) -> Value:
+        """Of a vector, as 2ⁿ times a Taylor series, to float32's precision. NaN stays NaN."""
+        kind, ints = x.type, ir.VectorType(INT32, x.type.count)
+        x = self.fmul(x, kind(math.log2(math.e)))
+        for side, limit in ("<", kind(-MOST_EXPONENT)), (">", kind(MOST_EXPONENT)):
+            x = self.select(self.fcmp_ordered(side, x, limit), limit, x)
+        shifted = self.fadd(x, kind(ROUNDER))
+        rest, series = self.fsub(x, self.fsub(shifted, kind(ROUNDER))), kind(0.0)
+        for power in range(6, -1, -1):
+            term = kind(math.log(2) ** power / math.factorial(power))
+            series = self.fadd(self.fmul(series, rest, flags=["contract"]), term, flags=["contract"])
+        exponent = self.shl(self.add(self.bitcast(shifted, ints), ints(127)), ints(23))
+        return self.fmul(series, self.bitcast(exponent, kind))
+
     def least(self, first: Value, second: Value) -> Value:
         return self.extern("llvm.smin.i64", INDEX, self.index(first), self.index(second))
 
@@ -100,30 +119,50 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
 
     @contextmanager
     def loop(self, stop: Value, start: Value = 0) -> Iterator[Value]:
-        counter, stop = self.variable(self.index(start)), self.index(stop)
-        test, body, done = (self.append_basic_block() for _ in range(3))
-        self.branch(test)
-        self.position_at_end(test)
-        self.cbranch(self.icmp_signed("<", at := self.load(counter), stop), body, done)
-        self.position_at_end(body)
-        yield at
-        self.store(self.index(at, 1), counter)
-        self.branch(test)
-        self.position_at_end(done)
+        counter = self.variable(self.index(start))
+        with self._while_under(self.index(stop), lambda: self.load(counter)) as at:
+            yield at
+            self.store(self.index(at, 1), counter)
 
     @contextmanager
     def parallel_loop(self, count: Value) -> Iterator[Value]:
-        """Each thread takes an equal stretch of it."""
-        thread, threads = (
-            self.sext(self.extern(name, INT32), INDEX)
-            for name in ("omp_get_thread_num", "omp_get_num_threads")
-        )
-        start, stop = (self.sdiv(self.index((count, self.index(thread, at))), threads) for at in (0, 1))
-        with self.loop(stop, start) as at:
-            yield at
+        """Each thread does its own stretch, and then steals from the others, since cores differ in speed."""
+        names, slot = ("omp_get_thread_num", "omp_get_num_threads"), next(self._parallel_loops)
+        thread, threads = (self.sext(self.extern(name, INT32), INDEX) for name in names)
+        with self.loop(threads) as turn:
+            owner = self.urem(self.index(thread, turn), threads)
+            start, stop = (self.sdiv(self.index((count, self.index(owner, at))), threads) for at in (0, 1))
+            taken = self.address(self.function.args[0], INDEX, _SLOTS, (owner, _SLOTS), slot)
+            with self._while_under(
+                stop, lambda: self.add(start, self.atomic_rmw("add", taken, INDEX(1), "monotonic"))
+            ) as at:
+                yield at
+
+    @contextmanager
+    def _while_under(self, stop: Value, following: Callable[[], Value]) -> Iterator[Value]:
+        test, body, done = (self.append_basic_block() for _ in range(3))
+        self.branch(test)
+        self.position_at_end(test)
+        self.cbranch(self.icmp_signed("<", at := following(), stop), body, done)
+        self.position_at_end(body)
+        yield at
+        self.branch(test)
+        self.position_at_end(done)
 
     def barrier(self) -> None:
         self.extern("GOMP_barrier", None)
+
+
+def floats(tensor: Tensor, *shape: int) -> Tensor:
+    """The tensor, if it is what a kernel expects, which would otherwise read what is not there."""
+    if (
+        tensor.shape != shape
+        or tensor.dtype != torch.float32
+        or not (tensor.is_cpu and tensor.is_contiguous())
+    ):
+        found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+        raise RuntimeError(f"a kernel for contiguous float32 {shape} on the CPU got {found}")
+    return tensor
 
 
 def can_compile() -> bool:
@@ -165,4 +204,5 @@ class Compiled:
 
     def __call__(self, *arguments: Tensor | int) -> None:
         values = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
-        self._run(self._kernel, (ctypes.c_int64 * len(values))(*values), torch.get_num_threads(), 0)
+        threads = torch.get_num_threads()
+        self._run(self._kernel, (ctypes.c_int64 * (_SLOTS * (1 + threads)))(*values), threads, 0)

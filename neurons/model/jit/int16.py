@@ -5,6 +5,7 @@ under 2³¹, so by the Cauchy-Schwarz inequality no sum overflows. A row's resul
 """
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -12,7 +13,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from neurons.model.jit.compiler import FLOAT, INT16, INT32, LANES, ROUNDER, Code, Compiled, Value
+from neurons.model.jit.compiler import FLOAT, INT16, INT32, LANES, ROUNDER, Code, Compiled, Value, floats
 
 Panel = tuple[Tensor, Tensor | None]  # some of a layer's weights [outputs, inputs], and their bias
 
@@ -44,11 +45,9 @@ class Int16Linear:
         return cls(weight.shape, [(weight, bias)])
 
     def __call__(self, x: Tensor) -> Tensor:
-        inputs = self._inputs
-        if x.shape[-1] != inputs or not x.is_cpu:  # the kernel would read what is not there
-            raise RuntimeError(f"a layer of {inputs} inputs on the CPU got {tuple(x.shape)} on {x.device}")
-        x, rows = x.float().contiguous(), x.numel() // inputs
-        y = x.new_empty(*x.shape[:-1], self._outputs)
+        *lead, _ = x.shape
+        x, rows, inputs = floats(x.float().contiguous(), *lead, self._inputs), math.prod(lead), self._inputs
+        y = x.new_empty(*lead, self._outputs)
         if rows:
             scratch = x.new_empty(rows * (inputs // 2 + 2))  # for the scales of x, and then its pairs
             self._kernel(x, rows, inputs, scratch, *self._packed, y)
@@ -64,7 +63,7 @@ def _packing_kernel() -> Compiled:
 
 @functools.cache
 def _product_kernel(lanes: int) -> Compiled:
-    code, width, floats = Code(), TILE_VECTORS * lanes, ir.VectorType(FLOAT, lanes)
+    code, width, vector = Code(), TILE_VECTORS * lanes, ir.VectorType(FLOAT, lanes)
     x, rows, inputs, x_scales, strips, scales, biases, outputs, y = code.arguments(9)
     x_pairs = code.address(x_scales, FLOAT, rows)
     _quantise(code, INPUT_LENGTH, x, rows, inputs, x_pairs, x_scales)
@@ -81,9 +80,9 @@ def _product_kernel(lanes: int) -> Compiled:
             row_scale = code.splat(code.read(x_scales, FLOAT, row), lanes)
             for part, total in enumerate(sums):
                 column = code.index((strip, width), part * lanes)
-                scale = code.fmul(code.read(scales, floats, column), row_scale)
+                scale = code.fmul(code.read(scales, vector, column), row_scale)
                 result = code.fadd(
-                    code.fmul(code.sitofp(total, floats), scale), code.read(biases, floats, column)
+                    code.fmul(code.sitofp(total, vector), scale), code.read(biases, vector, column)
                 )
                 code.write_first(
                     code.sub(outputs, column), result, code.address(y, FLOAT, (row, outputs), column)

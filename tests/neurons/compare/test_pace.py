@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from neurons.compare import pace
+from neurons.compare.entrants import RemoteEntrant
 from neurons.compare.verification import check_result
 from neurons.config.common import Compute, Wallet
 from neurons.model.loading import load_model
 from neurons.node.wallet import open_hotkey
 from neurons.views.comparison import wording
-from protocol.errors import InputError
+from protocol.errors import FailureKind, InputError, QueryError
 from protocol.rpc.account import Account
 from protocol.rpc.admission import Admission, Policy
 from tests.distance import delayed
@@ -82,8 +83,23 @@ async def test_a_distant_server_is_scored_on_the_last_of_the_text(tmp_path, monk
     monkeypatch.setattr(pace, "FAR_SECONDS", 0)
     async with vendors(Honest(1), Honest(0.5)) as servers:
         result = await contest(servers, write_text(tmp_path / "text.txt", size=8_000), stream=SHORT)
-    assert len(widths(result)) == 2 and result.rows == sum(result.terms.pools[""].rows)
-    assert result.stopped == "decided"
+    scored = sum(row.context_bytes + row.span_bytes for each in result.challenges for row in each.rows)
+    assert (result.stopped, len(widths(result)), result.entrants[0].shown) == ("decided", 2, scored)
+
+
+async def test_a_quota_that_refuses_the_last_of_the_text_is_named_as_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(pace, "FAR_SECONDS", 0)
+    score = RemoteEntrant.score
+
+    async def refuse_the_second(own, terms, number, *rest):
+        if number == 2:
+            raise QueryError(FailureKind.OVER_QUOTA, "another run took the rest")
+        return await score(own, terms, number, *rest)
+
+    monkeypatch.setattr(RemoteEntrant, "score", refuse_the_second)
+    async with vendors(Honest(1), Honest(0.5)) as servers:
+        result = await contest(servers, write_text(tmp_path / "text.txt", size=8_000), stream=SHORT)
+    assert (result.stopped, result.limit, len(widths(result))) == ("limit", "quota", 1)
 
 
 @pytest.mark.slow

@@ -134,9 +134,9 @@ def test_a_relative_that_differs_keeps_its_own_step(tmp_path, kind, options):
     assert not model.shares_steps and worst_error(model, plain, [[3, 20]]) < 1e-4
 
 
-@pytest.mark.parametrize("fault", [torch.relu, None])
+@pytest.mark.parametrize("fault", [lambda both: both.chunk(2, 1)[0].relu(), None])
 def test_a_fused_step_that_disagrees_with_the_model_or_raises_is_not_used(tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(architectures, "silu", fault)
+    monkeypatch.setattr(architectures, "swiglu", fault)
     plain = saved(tmp_path, "llama")
     model = served(tmp_path)
     assert not model.shares_steps and worst_error(model, plain, [[3, 20]]) < 1e-4

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import rms_norm, silu
 
 from neurons.model.jit.attention import PAGE, Shape
 from neurons.model.jit.int16 import Int16Linear
+from neurons.model.jit.llama import add_and_normalise, swiglu
 from neurons.model.transformers.fused.cache import PagedAttention, PagedCache
 
 
@@ -61,9 +63,22 @@ def test_a_broken_number_spoils_its_own_row_or_column_alone(broken):
     assert torch.equal(Int16Linear.of(weight, None)(x).isfinite(), (x @ weight.T).isfinite())
 
 
-def test_an_input_of_another_width_is_refused():
-    with pytest.raises(RuntimeError, match=r"30 inputs on the CPU got \(2, 29\)"):
-        Int16Linear.of(torch.ones(4, 30), None)(torch.ones(2, 29))
+@pytest.mark.parametrize("x", [torch.ones(2, 29), torch.ones(2, 30, device="meta")])
+def test_an_input_of_another_width_or_place_is_refused(x):
+    with pytest.raises(RuntimeError, match=r"float32 \(2, 30\) on the CPU got"):
+        Int16Linear.of(torch.ones(4, 30), None)(x)
+
+
+@pytest.mark.parametrize("width", [7, 96])
+def test_a_llamas_small_operators_are_torchs(width):
+    x, change, weight = torch.randn(5, width), torch.randn(5, width), torch.randn(width)
+    total = x + change
+    torch.testing.assert_close(
+        add_and_normalise(x, change, weight, 0.1), rms_norm(total, [width], weight, 0.1)
+    )
+    assert torch.equal(x, total)
+    gate = x * torch.tensor([[0], [1], [30], [1e4], [torch.nan]])
+    torch.testing.assert_close(swiglu(torch.cat([gate, change], 1)), silu(gate) * change, equal_nan=True)
 
 
 def attend(shape, dtype, joined):

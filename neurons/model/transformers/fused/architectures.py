@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, silu
+from torch.nn.functional import layer_norm
 
 from neurons.model.jit.attention import Shape
+from neurons.model.jit.llama import add_and_normalise, rotate, swiglu
 from neurons.model.memory import give_back
 from neurons.model.transformers.fused.cache import PagedAttention
 
@@ -57,45 +58,22 @@ def _is_stock(model: Any) -> bool:
 
 
 def _llama(model: Any, tokens: Tensor, positions: Tensor, attend: PagedAttention) -> Tensor:
-    body, config = model.model, model.config
-    heads, rotated = config.num_attention_heads, config.num_attention_heads + config.num_key_value_heads
-    x = body.embed_tokens(tokens)
-    cos, sin = _rotation(model, x, positions)
-    rms_norm = _rms_norm(config.hidden_size, config.rms_norm_eps)
-    head_norm = _rms_norm(2 * cos.shape[-1], config.rms_norm_eps) if config.model_type == "qwen3" else None
+    body, shape, epsilon = model.model, attend.shape, model.config.rms_norm_eps
+    norms_heads, keys = model.config.model_type == "qwen3", slice(shape.heads, shape.heads + shape.kv_heads)
+    change = body.embed_tokens(tokens)
+    x, (cos, sin) = torch.zeros_like(change), body.rotary_emb(change, positions[:, None])
     for at, block in enumerate(body.layers):
         attention, mlp = block.self_attn, block.mlp
-        joined = attention.qkv_proj.multiply(rms_norm(x, block.input_layernorm))
-        joined = joined.view(x.shape[0], -1, attention.head_dim)
-        if head_norm:
-            joined[:, :heads] = head_norm(joined[:, :heads], attention.q_norm)
-            joined[:, heads:rotated] = head_norm(joined[:, heads:rotated], attention.k_norm)
-        halves = joined.view_as(cos)
-        joined = halves.flip(2).mul_(sin).addcmul_(halves, cos).flatten(2)
-        x += attention.o_proj.multiply(attend(at, joined))
-        gate, up = mlp.gate_up_proj.multiply(rms_norm(x, block.post_attention_layernorm)).chunk(2, 1)
-        x += mlp.down_proj.multiply(silu(gate).mul_(up))
-    return rms_norm(x, body.norm)
-
-
-def _rotation(model: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """RoPE's factors, [rows, all heads, 2, half a head]. They scale the queries too, and spare the values."""
-    heads, kv_heads = model.config.num_attention_heads, model.config.num_key_value_heads
-    cos, sin = (turn.view(len(x), 1, 2, -1) for turn in model.model.rotary_emb(x, positions[:, None]))
-    scaling = model.model.layers[0].self_attn.scaling
-    scales = torch.tensor([scaling] * heads + [1.0] * kv_heads + [0.0] * kv_heads)[:, None, None]
-    return cos * scales + (scales == 0), sin * scales * torch.tensor([[-1.0], [1.0]])
-
-
-def _rms_norm(width: int, epsilon: float) -> Callable[[Tensor, Any], Tensor]:
-    """In half the operators that torch's own takes on a CPU."""
-    floor, root = torch.tensor(width * epsilon).sqrt(), torch.tensor(width**0.5)
-
-    def apply(x: Tensor, norm: Any) -> Tensor:
-        lengths: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return x.div(lengths.hypot_(floor).div_(root)).mul_(norm.weight)
-
-    return apply
+        normed = add_and_normalise(x, change, block.input_layernorm.weight, epsilon)
+        joined = attention.qkv_proj.multiply(normed).view(-1, shape.all_heads, shape.head_size)
+        if norms_heads:
+            joined[:, : shape.heads] = attention.q_norm(joined[:, : shape.heads])
+            joined[:, keys] = attention.k_norm(joined[:, keys])
+        rotate(joined, cos, sin, shape, attention.scaling)
+        change = attention.o_proj.multiply(attend(at, joined))
+        normed = add_and_normalise(x, change, block.post_attention_layernorm.weight, epsilon)
+        change = mlp.down_proj.multiply(swiglu(mlp.gate_up_proj.multiply(normed)))
+    return add_and_normalise(x, change, body.norm.weight, epsilon)
 
 
 def _gpt2(model: Any, tokens: Tensor, positions: Tensor, attend: PagedAttention) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from neurons.model.jit.attention import PAGE, Shape, attention_kernel
+from neurons.model.jit.compiler import floats
 
 FIRST_PAGES = 256  # memory that is never written costs nothing
 
@@ -53,7 +54,7 @@ class PagedAttention:
     """One step's attention, for one new token a row at `positions`. Its table of pages serves every layer."""
 
     def __init__(self, cache: PagedCache, pages: Sequence[list[int]], positions: np.ndarray) -> None:
-        self._shape, self._layers = cache.shape, cache.blocks.unbind()
+        self.shape, self._layers = cache.shape, cache.blocks.unbind()
         self._kernel = attention_kernel(cache.shape, cache.blocks.dtype)
         counts = positions // PAGE + 1
         table = np.zeros((len(pages), counts.max()), np.int64)
@@ -62,9 +63,8 @@ class PagedAttention:
 
     def __call__(self, layer: int, joined: Tensor) -> Tensor:
         """From scaled queries, keys and values, [rows, all their heads, head size], to [rows, width]."""
-        shape, rows = self._shape, len(self._places[0])
-        # The view is a check: the kernel would read what is not there.
-        joined = joined.float().contiguous().view(rows, shape.heads + 2 * shape.kv_heads, shape.head_size)
+        shape, rows = self.shape, self._places[0].shape[0]
+        joined = floats(joined, rows, shape.all_heads, shape.head_size)
         result = joined.new_zeros(rows, shape.heads * shape.head_size)
         self._kernel(joined, rows, self._layers[layer], *self._places, result)
         return result
