@@ -36,7 +36,8 @@ def attention_kernel(shape: Shape, dtype: torch.dtype) -> Compiled:
     """It stores each row's keys and values at its position, and then attends to all up to there.
 
     Its arguments: scaled queries, keys and values [rows, all their heads, head size]; the rows; a layer's
-    cache, laid out as in `PagedCache`; positions [rows]; pages [rows, most]; most; the result [rows, width].
+    cache, laid out as in `PagedCache`; positions [rows]; pages [rows, most]; most; and zeros [rows, width],
+    for the result.
     """
     if dtype == torch.float16 and not converts_halves():
         raise RuntimeError("this CPU has no float16")
@@ -68,14 +69,11 @@ class _Writer:
 
     def attend(self) -> None:
         """Softmax is taken a page at a time, with the sums so far rescaled to the best score so far."""
-        code, shape = self.code, self.shape
-        part = ir.VectorType(FLOAT, math.gcd(shape.head_size, PAGE))
+        code, shape, size = self.code, self.shape, self.shape.head_size
         with code.parallel_loop(code.index((self.rows, shape.kv_heads))) as item:
             kv_head, row = code.divmod(item, self.rows)
             heads = [code.index((kv_head, shape.group), at) for at in range(shape.group)]
-            outs = [
-                code.index((row, shape.heads * shape.head_size), (head, shape.head_size)) for head in heads
-            ]
+            outs = [code.address(self.result, FLOAT, (row, shape.heads, size), (at, size)) for at in heads]
             tops = [code.variable(FLOAT(-math.inf)) for _ in heads]
             totals = [code.variable(FLOAT(0)) for _ in heads]
             length = code.index(code.read(self.positions, INDEX, row), 1)
@@ -84,29 +82,28 @@ class _Writer:
                 tokens = code.least(code.index(length, (page, -PAGE)), PAGE)
                 following = code.least(code.index(page, 1), code.index(code.pieces(length, PAGE), -1))
                 scores = self._scores(row, heads, keys, self._blocks(row, following, kv_head)[0], tokens)
-                weights, decays = zip(*map(self._weigh, scores, tops, totals), strict=True)
-                with code.loop(shape.head_size // part.count) as at:
-                    places = [code.index(out, (at, part.count)) for out in outs]
-                    sums = [
-                        code.variable(
-                            code.fmul(code.read(self.result, part, place), code.splat(decay, part.count))
-                        )
-                        for place, decay in zip(places, decays, strict=True)
-                    ]
-                    with code.loop(tokens) as token:
-                        value = self._cached(part, values, (token, shape.head_size), (at, part.count))
-                        for total, weight in zip(sums, weights, strict=True):
-                            code.add_product(total, code.read(weight, FLOAT, token), value)
-                    for place, total in zip(places, sums, strict=True):
-                        code.write(code.load(total), self.result, place)
-            with code.loop(shape.head_size) as at:
+                self._add_values(outs, list(map(self._weigh, scores, tops, totals)), values, tokens)
+            with code.loop(size) as at:
                 for out, total in zip(outs, totals, strict=True):
-                    code.write(
-                        code.fdiv(code.read(self.result, FLOAT, out, at), code.load(total)),
-                        self.result,
-                        out,
-                        at,
-                    )
+                    code.write(code.fdiv(code.read(out, FLOAT, at), code.load(total)), out, at)
+
+    def _add_values(
+        self, outs: list[Value], weighed: list[tuple[Value, Value]], values: Value, tokens: Value
+    ) -> None:
+        """Rescale each head's sum, and add a page's values to it by that head's weights."""
+        code, size = self.code, self.shape.head_size
+        part = ir.VectorType(FLOAT, lanes := math.gcd(size, PAGE))
+        with code.loop(size // lanes) as at:
+            sums = [
+                code.variable(code.fmul(code.read(out, part, (at, lanes)), code.splat(decay, lanes)))
+                for out, (_, decay) in zip(outs, weighed, strict=True)
+            ]
+            with code.loop(tokens) as token:
+                value = self._cached(part, values, (token, size), (at, lanes))
+                for total, (weights, _) in zip(sums, weighed, strict=True):
+                    code.add_product(total, code.read(weights, FLOAT, token), value)
+            for out, total in zip(outs, sums, strict=True):
+                code.write(code.load(total), out, (at, lanes))
 
     def _scores(
         self, row: Value, heads: list[Value], keys: Value, next_keys: Value, tokens: Value
