@@ -10,7 +10,7 @@ SPEAKER, WORDS = ("role", "from", "speaker", "sender"), ("content", "value", "te
 WORDLESS = {"tool_calls", "function_call", "audio"}  # a turn with one of these needs no content
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai", "agent"], "assistant"),
     **dict.fromkeys(["function_call", "tool_call"], ""),  # a call is not text
 }  # anyone else is a user
 PRINTED = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
@@ -46,6 +46,8 @@ def what_is_said(record: Record, name: str, value: Any, role: str) -> list[tuple
         speaker, words = (next(filter(None, map(turn.get, keys)), None) for keys in (SPEAKER, WORDS))
         if isinstance(parts := as_rows(words), list) and isinstance(nested(parts[0]), dict):
             words = "\n".join(filter(None, (_text_of(record, nested(part)) for part in parts)))
+        if not speaker and turn.get("type") in ("system", "human", "ai", "tool"):  # LangChain's
+            speaker = turn["type"]
         if who := ROLES.get(str(speaker or role).lower(), "user"):
             said.append((who, words))
     return said

@@ -310,6 +310,12 @@ CHATS = {
     "a string of JSON": {"chat": json.dumps([ASKED, ANSWER])},
     "as Python prints it": {"chat": str([ASKED, ANSWER])},
     "a list for each key": {"conversations": {"from": ["human", "gpt"], "value": ["Why?", "It's so."]}},
+    "a help desk's": {
+        "chat": [{"sender": "Customer", "text": "Why?"}, {"sender": "Agent", "text": "It's so."}]
+    },
+    "LangChain's": {
+        "messages": [{"type": "human", "content": "Why?"}, {"type": "ai", "content": "It's so."}]
+    },
     "a call of a tool": {"chat": [ASKED, {"from": "function_call", "value": "{}"}, ANSWER]},
     "a picture": {
         "chat": [ASKED | {"content": [{"type": "image", "text": None}, {"text": "Why?"}]}, ANSWER],
