@@ -22,12 +22,15 @@ MOST_EXPONENT = 80.0  # of two; far past it, products would be infinite, or slow
 _POINTER, _VOID = ir.PointerType(), ir.VoidType()
 _SLOTS = 16  # in a call's frame: for its arguments, and for each thread's count of work in each parallel loop
 _LLVM = threading.Lock()  # layers are packed side by side
+_TORCH = ctypes.CDLL(torch._C.__file__)  # and what it links to: on ARM and macOS, its OpenMP is not global
 
 
 class Code(ir.IRBuilder):  # type: ignore[misc]
     """The body of a kernel, which every thread of the team runs. Its arguments are addresses and sizes."""
 
     def __init__(self) -> None:
+        if not can_compile():
+            raise RuntimeError("no kernel can be compiled in this process")
         function = ir.Function(ir.Module(), ir.FunctionType(_VOID, [_POINTER]), "kernel")
         super().__init__(function.append_basic_block())
         self._parallel_loops = itertools.count()
@@ -86,9 +89,13 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         return self.shuffle_vector(vector, vector, ir.VectorType(INT32, len(lanes))(lanes))
 
     def extern(self, name: str, result: ir.Type | None, *values: Value) -> Value:
-        """Call one of LLVM's intrinsics, or a function of this process."""
+        """Call one of LLVM's intrinsics."""
         signature = ir.FunctionType(result or _VOID, [value.type for value in values])
         return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), values)
+
+    def _openmp(self, name: str, result: ir.Type) -> Value:
+        address = INDEX(ctypes.cast(_TORCH[name], ctypes.c_void_p).value)
+        return self.call(self.inttoptr(address, ir.FunctionType(result, []).as_pointer()), [])
 
     def exp(self, x: Value) -> Value:
         """Of a vector, as 2ⁿ times a Taylor series, to float32's precision. NaN stays NaN."""
@@ -128,7 +135,7 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
     def parallel_loop(self, count: Value) -> Iterator[Value]:
         """Each thread does its own stretch, and then steals from the others, since cores differ in speed."""
         names, slot = ("omp_get_thread_num", "omp_get_num_threads"), next(self._parallel_loops)
-        thread, threads = (self.sext(self.extern(name, INT32), INDEX) for name in names)
+        thread, threads = (self.sext(self._openmp(name, INT32), INDEX) for name in names)
         with self.loop(threads) as turn:
             owner = self.urem(self.index(thread, turn), threads)
             start, stop = (self.sdiv(self.index((count, self.index(owner, at))), threads) for at in (0, 1))
@@ -150,7 +157,7 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         self.position_at_end(done)
 
     def barrier(self) -> None:
-        self.extern("GOMP_barrier", None)
+        self._openmp("GOMP_barrier", _VOID)
 
 
 def floats(tensor: Tensor, *shape: int) -> Tensor:
@@ -171,7 +178,7 @@ def can_compile() -> bool:
         binding.check_jit_execution()
     except OSError:
         return False
-    return hasattr(ctypes.CDLL(None), "GOMP_parallel")
+    return hasattr(_TORCH, "GOMP_parallel")
 
 
 def converts_halves() -> bool:
@@ -183,9 +190,6 @@ class Compiled:
     """A kernel to call with contiguous tensors and ints."""
 
     def __init__(self, code: Code) -> None:
-        if not can_compile():
-            raise RuntimeError("no kernel can be compiled in this process")
-        self._run = ctypes.CDLL(None).GOMP_parallel
         code.ret_void()
         with _LLVM:
             binding.initialize_native_target()
@@ -205,4 +209,4 @@ class Compiled:
     def __call__(self, *arguments: Tensor | int) -> None:
         values = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
         threads = torch.get_num_threads()
-        self._run(self._kernel, (ctypes.c_int64 * (_SLOTS * (1 + threads)))(*values), threads, 0)
+        _TORCH.GOMP_parallel(self._kernel, (ctypes.c_int64 * (_SLOTS * (1 + threads)))(*values), threads, 0)

@@ -215,3 +215,16 @@ print(served(sys.argv[1]).shares_steps)
     if denied.returncode == 77:
         pytest.skip("this kernel cannot forbid executable memory")
     assert denied.stdout == "False\n" and "runs more slowly" in denied.stderr, denied.stderr
+
+
+@pytest.mark.slow
+def test_the_step_is_fused_where_torchs_openmp_is_not_global_as_on_arm_and_macos(tmp_path):
+    saved(tmp_path, "llama")
+    code = """
+import ctypes, sys
+ctypes.RTLD_GLOBAL = ctypes.RTLD_LOCAL
+from tests.neurons.model.test_fused import served
+print(hasattr(ctypes.CDLL(None), "GOMP_parallel"), served(sys.argv[1]).shares_steps)
+"""
+    hidden = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, cwd=ROOT)
+    assert hidden.stdout == "False True\n", hidden.stderr
