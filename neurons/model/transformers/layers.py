@@ -44,13 +44,10 @@ class Layer:
         return cls(name, module.weight.T if type(module) is Conv1D else module.weight, module.bias)
 
     def prepare(self, kernel: Kernel) -> Multiply:
+        pieces = _trimming(self._panels(kernel, kernel.panel))
         if kernel.join:
-            return kernel.join(self.weight.shape, self._panels(kernel, kernel.panel))
-        panels = []
-        for panel in self._panels(kernel, kernel.panel):
-            panels.append(kernel.prepare(*panel))
-            if len(panels) % 2 == 0:  # only a large layer has several
-                trim_heap()
+            return kernel.join(self.weight.shape, pieces)
+        panels = [kernel.prepare(*piece) for piece in pieces]
         return panels[0] if len(panels) == 1 else lambda x: torch.cat([panel(x) for panel in panels], -1)
 
     def imitate(self, kernel: Kernel) -> Multiply:
@@ -68,6 +65,14 @@ class Layer:
             weight = self.weight[start : start + rows]
             bias = None if self.bias is None else self.bias[start : start + rows]
             yield weight if centre is None else weight - centre, bias
+
+
+def _trimming(panels: Iterator[Panel]) -> Iterator[Panel]:
+    """Packing leaves holes in the heap, which in a large layer, of several panels, are worth giving back."""
+    for count, panel in enumerate(panels, 1):
+        yield panel
+        if count % 2 == 0:
+            trim_heap()
 
 
 class FastLinear(nn.Module):

@@ -228,3 +228,26 @@ print(hasattr(ctypes.CDLL(None), "GOMP_parallel"), served(sys.argv[1]).shares_st
 """
     hidden = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, cwd=ROOT)
     assert hidden.stdout == "False True\n", hidden.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's heap")
+@pytest.mark.parametrize("kernel", [kernels.INT16, kernels.HALF_WEIGHTS], ids=lambda kernel: kernel.name)
+def test_packing_large_layers_keeps_little_beside_their_two_bytes_a_weight(kernel):
+    if kernel not in kernels.candidates(torch.device("cpu"), "auto"):
+        pytest.skip(f"this CPU has no {kernel.name}")
+    code = """
+import psutil, sys, torch
+from concurrent.futures import ThreadPoolExecutor
+from neurons.model.transformers.kernels import KERNELS
+from neurons.model.transformers.layers import Layer
+torch.set_num_threads(1)
+shapes = (3_072, 2_048), (2_048, 2_048), (16_384, 2_048), (2_048, 8_192)
+layers = [Layer("each", torch.randn(shape).bfloat16(), None) for shape in shapes] * 6
+first = layers[0].prepare(KERNELS[sys.argv[1]])
+before = psutil.Process().memory_info().rss
+with ThreadPoolExecutor(2) as pool:
+    packed = list(pool.map(lambda layer: layer.prepare(KERNELS[sys.argv[1]]), layers))
+print((psutil.Process().memory_info().rss - before) / sum(layer.weight.numel() for layer in layers))
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", code, kernel.name], cwd=ROOT)) < 2.4
