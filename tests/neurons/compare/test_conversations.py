@@ -44,16 +44,28 @@ def as_read(chat, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*TEMPLATES, SMOLLM2_INSTRUCT])
-async def test_a_server_an_entrant_and_eval_pay_what_the_template_and_transformers_give(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "precision", "tolerance"),
+    [
+        *((family, "auto", 1e-4) for family in TEMPLATES),
+        (SMOLLM2_INSTRUCT, "float32", 1e-4),
+        # The rounding of a prompt that all rows share does not average out, and differs between CPUs.
+        (SMOLLM2_INSTRUCT, "auto", 5e-4),
+    ],
+)
+async def test_a_server_an_entrant_and_eval_pay_what_the_template_and_transformers_give(
+    family, precision, tolerance, tmp_path
+):
     name, chats = (
         str(chat_model(tmp_path / "model", family) if family in TEMPLATES else family),
         conversations(64),
     )
     path, direct = write_chats(tmp_path / "chats.jsonl", chats), Direct(name)
-    with model_service(load_model(name, Compute())) as service:
+    with model_service(load_model(name, Compute(precision=precision))) as service:
         async with vendors(service) as [server]:
-            result = await contest([server, name], path, stream=WHOLE, max_bytes=2_000)
+            result = await contest(
+                [server, name], path, stream=WHOLE, max_bytes=2_000, neuron={"precision": precision}
+            )
     answers = {
         sha256(each[-1]["content"].encode()): (each, chat)
         for chat in chats
@@ -62,8 +74,8 @@ async def test_a_server_an_entrant_and_eval_pay_what_the_template_and_transforme
     [challenge] = result.challenges
     expected = [answer_bits(direct, as_read(answers[row.span][0], family)) for row in challenge.rows]
     for score in challenge.scores.values():
-        assert sum(score.microbits) / 1e6 == pytest.approx(sum(expected), rel=1e-4)
-        assert np.array(score.microbits) / 1e6 == pytest.approx(expected, rel=5e-4)
+        assert sum(score.microbits) / 1e6 == pytest.approx(sum(expected), rel=tolerance)
+        assert np.array(score.microbits) / 1e6 == pytest.approx(expected, rel=5 * tolerance)
     assert [row.weight for row in challenge.rows] == [
         len(answers[row.span][1]) // 2 for row in challenge.rows
     ]
